@@ -1,0 +1,84 @@
+"""YAML recipes. Top-level keys are flags for every stage that has them; a stage's own section wins."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+import yaml
+
+from tercet.utils.config import Stage
+from tercet.utils.errors import UserError
+from tercet.utils.files import read_text
+
+BUNDLED = Path(__file__).parents[1] / "configs"
+_UNSET = ("", "~", "null", "Null", "NULL")
+
+Settings = dict[str, list[str]]
+"""Flag names, each with the words that would follow it on a command line."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    shared: Settings = field(default_factory=dict)
+    sections: dict[str, Settings] = field(default_factory=dict)
+
+
+def read_recipe(name: str) -> Recipe:
+    """Read a file, or a bundled recipe by its name."""
+    path = Path(name)
+    if not path.is_file():
+        bundled = {recipe.stem: recipe for recipe in sorted(BUNDLED.glob("*.yaml"))}
+        if name not in bundled:
+            raise UserError(f"The recipe {name} is neither a file nor a bundled one ({', '.join(bundled)}).")
+        path = bundled[name]
+    try:
+        # Nodes keep every scalar as it was typed, so flags are read as on a command line: 007 and "no" stay text.
+        entries = _entries(yaml.compose(read_text(path), yaml.BaseLoader), path)
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    stages = [stage for stage in get_args(Stage) if stage in entries]
+    sections = {stage: _settings(_entries(entries.pop(stage), path), path) for stage in stages}
+    return Recipe(_settings(entries, path), sections)
+
+
+def _entries(node: yaml.Node | None, path: Path) -> dict[str, yaml.Node]:
+    if node is None or (isinstance(node, yaml.ScalarNode) and node.value in _UNSET):
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        raise UserError(f"{path}, line {node.start_mark.line + 1}: expected lines of the form `flag: value`.")
+    entries = {}
+    for key, value in node.value:
+        name = str(key.value).strip().lstrip("-").replace("-", "_").lower()
+        if name in entries:
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {name} is set twice.")
+        entries[name] = value
+    return entries
+
+
+def _settings(entries: dict[str, yaml.Node], path: Path) -> Settings:
+    settings = {}
+    for name, node in entries.items():
+        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in _UNSET:
+            continue
+        if isinstance(node, yaml.MappingNode) and name == "columns":
+            settings[name] = [f"{role.value}={column.value}" for role, column in node.value]
+            continue
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(
+                f"{path}, line {node.start_mark.line + 1}: {name} must be a value or a list. "
+                f"The only sections are {', '.join(get_args(Stage))}."
+            )
+        settings[name] = [_beside(path, name, item.value) for item in items]
+    return settings
+
+
+def _beside(recipe: Path, name: str, value: str) -> str:
+    """An input that is not in the working folder may lie beside the recipe."""
+    if not name.endswith(("data_path", "name_or_path", "_function", "_template", "_config", "hostfile")):
+        return value
+    file = value.partition(":")[0]
+    looks_like_path = 0 < len(file) < 256
+    if looks_like_path and not Path(file).exists() and (recipe.parent / file).exists():
+        return str(recipe.parent / value)
+    return value
