@@ -1,0 +1,86 @@
+"""Text stays text: a control token's spelling in a message never becomes that token.
+
+Messages are escaped before the template sees them, so after rendering, every intact spelling is the template's.
+A text with no escapes goes to the tokenizer as it is. Otherwise the template's tokens get unguessable aliases,
+the escapes are undone, and a copy of the tokenizer that knows only the aliases encodes the result.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from tercet.utils.tokenizer import Tokenizer
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
+        control = {*markers, *tokenizer.all_special_tokens}
+        added = tokenizer.added_tokens_decoder
+        self._tokens = {id_: token for id_, token in added.items() if token.special or token.content in control}
+        self._ids = {token.content: id_ for id_, token in self._tokens.items()}
+        self._spellings = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        self._secret = "z" + secrets.token_hex(12)  # letters and digits survive a template's filters
+        self._unknown = tokenizer.unk_token_id
+        self._backend = Backend.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def escape(self, value: Any) -> Any:
+        """Break every control spelling in a string, or anywhere inside lists and objects."""
+        if isinstance(value, str):
+            while self._spellings.search(value):  # spellings may overlap
+                value, before = self._spellings.sub(self._broken, value), value
+                if value == before:
+                    break
+            return value
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids for rendered texts, in which escaped spellings are ordinary text."""
+        if not any(self._secret in text for text in texts):
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self._encode_escaped(text) for text in texts]
+
+    def encode_text(self, text: str) -> list[int]:
+        """Ids for a user's text alone."""
+        return self.encode([self.escape(text)])[0]
+
+    def _broken(self, match: re.Match[str]) -> str:
+        return match[0][0] + self._secret + match[0][1:] if len(match[0]) > 1 else match[0]
+
+    def _alias(self, id_: int) -> str:
+        return f"<{self._secret[::-1]}{id_}>"
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        backend, originals = self._aliased
+        text = self._spellings.sub(lambda match: self._alias(self._ids[match[0]]), text).replace(self._secret, "")
+        encoding = backend.encode(text, add_special_tokens=False)
+        ids = []
+        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            spelt_out = id_ in self._tokens and (id_ != self._unknown or self._tokens[id_].content in text[start:end])
+            if spelt_out:  # a Unigram vocabulary also holds control tokens as ordinary pieces
+                pieces = backend.encode_batch(list(self._tokens[id_].content), add_special_tokens=False)
+                ids += [piece for character in pieces for piece in character.ids]
+            else:
+                ids.append(originals.get(id_, id_))
+        return ids
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        backend = Backend.from_str(self._backend.to_str())
+        backend.add_special_tokens([AddedToken(content, special=True, normalized=False) for content in self._ids])
+        backend.encode_special_tokens = True  # despite its name: treat them as text
+        backend.add_tokens(
+            [
+                AddedToken(self._alias(id_), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                for id_, token in self._tokens.items()
+            ]
+        )
+        return backend, {backend.token_to_id(self._alias(id_)): id_ for id_ in self._tokens}

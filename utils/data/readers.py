@@ -1,0 +1,164 @@
+"""Rows from local files. JSON and CSV go through the standard library, which leaves text as it is."""
+
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from glob import escape
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow
+from datasets import IterableDataset
+
+from tercet.utils.data.conversation import Spelt, tidy_name
+from tercet.utils.errors import UserError, first_line
+
+MAX_ROW_CHARACTERS = 4_000_000
+TOO_LONG = f"over the limit of {MAX_ROW_CHARACTERS:,} characters for one row."
+
+Rows = Iterator[tuple[str, dict[Any, Any]]]
+"""Each row with its place, such as "train.jsonl, line 7"."""
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: pyarrow.input_stream(path, compression="zstd"),
+}
+
+
+def file_format(path: Path) -> str:
+    """The suffix that says what a file holds, under any that says how it is compressed."""
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in _OPENERS else name).suffix
+
+
+def read_rows(path: Path) -> Rows:
+    try:
+        with _OPENERS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path) as stream:
+            yield from READERS[file_format(path)](stream, path)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def _text(stream: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(stream, encoding="utf-8-sig")
+
+
+def _lines(text: IO[str], path: Path, start: int = 1) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), start):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise UserError(f"{path}, line {number}: {TOO_LONG}")
+        yield number, line
+
+
+def _read_text(stream: IO[bytes], path: Path) -> Rows:
+    for number, line in _lines(_text(stream), path):
+        yield f"{path}, line {number}", {"text": line.removesuffix("\n")}
+
+
+def _read_json(stream: IO[bytes], path: Path) -> Rows:
+    """JSON Lines, or one document: an array of rows, a row, or an object with the rows under one key."""
+    text, number, first = _text(stream), 1, ""
+    while (first := text.readline(MAX_ROW_CHARACTERS + 1)).isspace():
+        number += 1
+    if first.lstrip().startswith("[") or first.strip() == "{":
+        for index, row in enumerate(_unwrapped(_parse(first + text.read(), path, number)), 1):
+            yield _checked(f"{path}, row {index}", row)
+        return
+    if len(first) > MAX_ROW_CHARACTERS:
+        raise UserError(f"{path}, line {number}: {TOO_LONG}")
+    for at, line in itertools.chain([(number, first)], _lines(text, path, number + 1)):
+        if line.strip():
+            for row in _unwrapped(_parse(line.rstrip(), path, at)):
+                yield _checked(f"{path}, line {at}", row)
+
+
+def _unwrapped(document: Any) -> list[Any]:
+    if isinstance(document, dict):
+        lists = (document.get(key) for key in ("data", "rows", "train", "examples", "instances"))
+        wrapped = next((rows for rows in lists if isinstance(rows, list) and rows and isinstance(rows[0], dict)), None)
+        return wrapped if wrapped and len(document) <= 2 else [document]
+    return document if isinstance(document, list) else [document]
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text, parse_float=Spelt, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {line + error.lineno - 1}, column {error.colno}"
+        raise UserError(f"{path}, {place}: not valid JSON ({error.msg}).") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}, from line {line}: {first_line(error)}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        for name, value in pairs:
+            if record[name] is not value and record[name] != value:
+                raise ValueError(f"field {name!r} is given twice, with different values.")
+    return record
+
+
+def _checked(place: str, row: Any) -> tuple[str, dict[Any, Any]]:
+    if isinstance(row, str | None):
+        return place, {"text": row}
+    if not isinstance(row, dict):
+        raise UserError(f'{place}: expected an object, such as {{"prompt": "...", "completion": "..."}}.')
+    return place, row
+
+
+def _read_table(stream: IO[bytes], path: Path) -> Rows:
+    lines = itertools.dropwhile(lambda line: not line[1].strip(" \t\n,;"), _lines(_text(stream), path))
+    start, header = next(lines, (0, ""))
+    try:
+        # Only the delimiter is sniffed, and only from the header: text in the rows misleads the sniffer.
+        delimiter = csv.Sniffer().sniff(header, ",;\t|").delimiter
+    except csv.Error:
+        delimiter = "\t" if file_format(path) == ".tsv" else ","
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    table = csv.reader(itertools.chain([header], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    place = f"{path}, line {start}"
+    try:
+        names = next(table, [])
+        tidied = [tidy_name(name) for name in names if name.strip()]
+        if repeated := sorted({name for name in tidied if tidied.count(name) > 1}):
+            raise UserError(f"{place}: more than one column is named {repeated[0]!r}. Rename one.")
+        place = f"{path}, line {start + table.line_num}"
+        for cells in table:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise UserError(
+                    f"{place}: {len(cells)} fields under a header of {len(names)} ({header.strip()[:80]}). "
+                    f"The header must be the first line, and text that holds {delimiter!r} must be quoted."
+                )
+            if cells != names:  # joined files repeat their header
+                yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+            place = f"{path}, line {start + table.line_num}"
+    except csv.Error as error:
+        problem = TOO_LONG if "limit" in str(error) else f"{error}. Quote the field, and double each quote inside it."
+        raise UserError(f"{place}: {problem}") from error
+
+
+def _read_parquet(stream: IO[bytes], path: Path) -> Rows:
+    for index, row in enumerate(IterableDataset.from_parquet(escape(str(path))), 1):
+        yield f"{path}, row {index}", row
+
+
+READERS: dict[str, Callable[[IO[bytes], Path], Rows]] = {
+    ".json": _read_json,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".csv": _read_table,
+    ".tsv": _read_table,
+    ".parquet": _read_parquet,
+    ".txt": _read_text,
+}
