@@ -1,0 +1,60 @@
+"""Model folders that plain transformers loads."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from tercet.utils.config import Flags
+from tercet.utils.contract import CARD, FORMAT_VERSION, Contract
+from tercet.utils.files import sync, write_json
+from tercet.utils.models.networks import Network, Scorer
+from tercet.utils.tokenizer import added_around
+
+LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "datasets")
+
+
+def model_card(contract: Contract, flags: Flags, data_fingerprint: str) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "contract": contract.to_json(),
+        "flags": asdict(flags),
+        "versions": {library: version(library) for library in LIBRARIES},
+        "data_fingerprint": data_fingerprint,
+    }
+
+
+def write_model(network: Network, contract: Contract, card: dict[str, Any], folder: Path) -> None:
+    """Write a whole copy of a network, which this consumes."""
+    model = network.adapter.save_and_merge(folder / "adapter") if network.adapter else network.model
+    if isinstance(network, Scorer):
+        model.config.get_text_config().pad_token_id = model.config.pad_token_id = contract.tokenizer.pad_token_id
+    else:
+        model.generation_config = generation_config(model, contract)
+    model.save_pretrained(folder)
+    contract.tokenizer.save_pretrained(folder)
+    for file in folder.rglob("*"):
+        sync(file)
+    write_json(folder / CARD, card)
+
+
+def generation_config(model: Any, contract: Contract) -> Any:
+    """Token ids only. The starting model's decoding settings were tuned for other weights."""
+    kept = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+    ids = {name: getattr(model.generation_config, name, None) for name in kept}
+    if getattr(contract.tokenizer, "tgt_lang", None):  # mBART's decoder starts with a target's last token
+        opening, closing = added_around(contract.tokenizer)
+        ids |= {"decoder_start_token_id": closing[-1], "forced_bos_token_id": next(iter(opening), None)}
+    return GenerationConfig(eos_token_id=list(contract.stop_ids), pad_token_id=contract.tokenizer.pad_token_id, **ids)
+
+
+def separate_pad_token(contract: Contract) -> None:
+    """transformers scores a row at its last token that is not padding, so a scorer cannot pad with a stop token."""
+    tokenizer = contract.tokenizer
+    if tokenizer.pad_token_id not in (None, *contract.stop_ids):
+        return
+    spare = [id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special]
+    spare = [id_ for id_ in spare if id_ not in contract.stop_ids]
+    tokenizer.add_special_tokens({"pad_token": tokenizer.convert_ids_to_tokens(spare[0]) if spare else "<|pad|>"})

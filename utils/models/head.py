@@ -1,0 +1,68 @@
+"""Log-probabilities of given tokens, without ever holding the logits of a whole batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+LOGITS_PER_CHUNK = 1 << 27
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How logits become probabilities. The sampler and the trainer share one."""
+
+    temperature: float = 1.0
+    vocabulary: int | None = None  # ids from here on are spare embedding rows, which no token has
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """[n, rows] logits -> fp32 scores. May overwrite `logits`."""
+        scores = logits.float()
+        if self.temperature != 1:
+            scores.div_(self.temperature)
+        if self.vocabulary is not None and self.vocabulary < scores.shape[1]:
+            scores[:, self.vocabulary :] = -torch.inf
+        return scores
+
+
+class _LogProbs(torch.autograd.Function):
+    """Like `-cross_entropy`, but works in one fp32 buffer, which then becomes the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+        scores = distribution.scores(logits.data)  # nothing else reads the logits
+        torch.log_softmax(scores, -1, out=scores)
+        ctx.save_for_backward(scores, targets)
+        ctx.temperature, ctx.dtype = distribution.temperature, logits.dtype
+        return scores.gather(1, targets[:, None]).squeeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        log_probs, targets = ctx.saved_tensors
+        gradient = gradient[:, None] / ctx.temperature
+        return log_probs.exp_().mul_(-gradient).scatter_add_(1, targets[:, None], gradient).to(ctx.dtype), None, None
+
+
+def log_probs(logits: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+    """[M, rows], [M] -> [M]. Overwrites `logits`."""
+    return _LogProbs.apply(logits, targets, distribution)
+
+
+def chunk_count(tokens: int, rows: int) -> int:
+    return max(-(-tokens * rows // LOGITS_PER_CHUNK), 1)
+
+
+def chunked_log_probs(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, distribution: Distribution, chunks: int
+) -> Tensor:
+    """[M, width], [M] -> [M]. All chunks but the last are computed again in the backward pass, one at a time."""
+
+    def chunk(states: Tensor, ids: Tensor) -> Tensor:
+        return log_probs(head(states), ids, distribution)
+
+    *earlier, last = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+    parts = [checkpoint(chunk, *part, use_reentrant=False, preserve_rng_state=False) for part in earlier]
+    return torch.cat([*parts, chunk(*last)])

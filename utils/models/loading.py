@@ -1,0 +1,112 @@
+"""Stock transformers models on the CPU, fitted to the token contract.
+
+Weights stay memory-mapped from their files until an engine moves or shards them.
+"""
+
+import copy
+import pickle
+import re
+from typing import Any, Literal
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from tercet.utils.config import Flags, TrainFlags
+from tercet.utils.contract import Contract
+from tercet.utils.errors import UserError, first_line
+from tercet.utils.models.legacy import legacy_scorer_weights
+from tercet.utils.models.spec import ModelSpec
+
+Head = Literal["language", "score", "classes"]  # `score` has one output, and is made if the model lacks it
+
+
+def choose_dtype(flags: Flags) -> torch.dtype:
+    if flags.dtype != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[flags.dtype]
+    if torch.cuda.is_available():
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    imagined_gpu = isinstance(flags, TrainFlags) and flags.dry_run and flags.device_memory_gb
+    return torch.bfloat16 if imagined_gpu else torch.float32
+
+
+def load_model(spec: ModelSpec, head: Head, dtype: torch.dtype, contract: Contract | None, dropout: float = 0.0) -> Any:
+    """Load a model. Fresh weights draw on torch's global random state, which the caller seeds."""
+    transformers.logging.set_verbosity_error()  # its loading report is checked below
+    transformers.logging.disable_progress_bar()
+    model = build_model(spec, head, dropout, dtype) if spec.from_scratch else _pretrained(spec, head, dtype, dropout)
+    if head == "score" and not hasattr(model, "score"):
+        raise UserError(f"{spec.path} has no single linear scoring layer, which a reward model or critic needs.")
+    if head == "score" and not spec.has_scoring_head:
+        torch.nn.init.zeros_(model.score.weight)
+    if contract is not None:
+        _fit_embeddings(model, contract, spec.from_scratch)
+    return model.eval()
+
+
+def build_model(spec: ModelSpec, head: Head, dropout: float = 0.0, dtype: torch.dtype = torch.float32) -> Any:
+    """The architecture with fresh weights."""
+    config = _configured(spec, head, dropout)
+    try:
+        return _auto_class(spec, head).from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+    except ValueError as error:
+        raise UserError(f"{spec.path} cannot take this role: {first_line(error)}") from error
+
+
+def _auto_class(spec: ModelSpec, head: Head) -> Any:
+    if head != "language":
+        return transformers.AutoModelForSequenceClassification
+    return transformers.AutoModelForCausalLM if spec.family == "causal" else transformers.AutoModelForSeq2SeqLM
+
+
+def _configured(spec: ModelSpec, head: Head, dropout: float) -> Any:
+    config = copy.deepcopy(spec.config)
+    if head == "score" or spec.is_legacy_scorer:
+        config.num_labels = 1
+    # Through the config, because some models apply dropout as a function and have no module to switch off.
+    for part in (config, config.get_text_config()):
+        for name, value in list(vars(part).items()):
+            if re.search("dropout|pdrop|layerdrop", name) and type(value) in (int, float):
+                setattr(part, name, 0.0 if "layerdrop" in name else dropout)
+    return config
+
+
+def _pretrained(spec: ModelSpec, head: Head, dtype: torch.dtype, dropout: float) -> Any:
+    settings = {"config": _configured(spec, head, dropout), "dtype": dtype, "output_loading_info": True}
+    settings["ignore_mismatched_sizes"] = True  # to report them ourselves
+    try:
+        if head != "language" and spec.is_legacy_scorer:
+            kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(spec.config)]
+            weights = legacy_scorer_weights(spec.path, kind.base_model_prefix)
+            model, report = kind.from_pretrained(None, state_dict=weights, **settings)
+        else:
+            model, report = _auto_class(spec, head).from_pretrained(
+                spec.path, trust_remote_code=spec.trust_remote_code, weights_only=True, **settings
+            )
+    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        raise UserError(f"Cannot load the weights of {spec.path}: {first_line(error)}") from error
+    fresh = {"score.weight"} if head == "score" and not spec.has_scoring_head else set()
+    unloaded = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])} - fresh)
+    if unloaded:
+        raise UserError(
+            f"{spec.path} does not fit its config or this role: {len(unloaded)} weights are missing or have "
+            f"another shape, such as {unloaded[0]}."
+        )
+    return model
+
+
+def _fit_embeddings(model: Any, contract: Contract, from_scratch: bool) -> None:
+    """Grow the embeddings if an id needs it; never shrink them."""
+    rows, needed = model.get_input_embeddings().num_embeddings, len(contract.tokenizer)
+    if needed > rows:
+        model.resize_token_embeddings(needed, mean_resizing=False)
+    eos = contract.tokenizer.eos_token_id
+    if from_scratch or eos is None or eos >= rows:
+        return
+    # A new end token starts as a copy of EOS. From the usual mean row, the model would take long to emit it at all.
+    new_ids = sorted({*contract.new_ids, *range(rows, needed)})
+    with torch.no_grad():
+        for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            for values in layer.parameters():
+                if new_ids:
+                    values[new_ids] = values[eos].clone()
