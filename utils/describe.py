@@ -1,0 +1,137 @@
+"""Showing a plan: in brief before every run, in full for --dry_run, and row by row for --dump_samples."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from tercet.utils import memory
+from tercet.utils.batch import Row, Sample
+from tercet.utils.data.chat import CUT
+from tercet.utils.data.encoding import SOURCE_CUT
+from tercet.utils.data.rows import each
+from tercet.utils.data.splits import Tally
+from tercet.utils.errors import UserError
+from tercet.utils.launch import planned_ranks
+from tercet.utils.log import printable, results, say, speaks, warn
+from tercet.utils.plan import Plan
+
+SHOWN_ROWS = 2
+SHOWN_CHARACTERS = 600  # of each run of trained or untrained tokens
+
+
+def describe(plan: Plan[Any]) -> None:
+    if not speaks():
+        return
+    flags = plan.flags
+    lines = [f"Token contract: {plan.contract}", *_data_lines(plan), _schedule_line(plan), *_memory_lines(plan)]
+    if flags.dry_run:
+        results.print(f"\n== {flags.stage}: dry run ==", style="bold")
+        results.print(printable("\n".join(lines + flags.needless())), soft_wrap=True)
+        _show_rows(plan)
+    else:
+        say(f"\n== {flags.stage} ==", "bold")
+        say("\n".join(lines + flags.needless()))
+    for concern in _concerns(plan):
+        warn(concern)
+    if flags.dump_samples:
+        _dump(plan, Path(flags.dump_samples))
+
+
+def _data_lines(plan: Plan[Any]) -> list[str]:
+    lines = [line for tally in plan.splits.tallies for line in _tally_lines(tally)]
+    median, high, higher, longest = np.percentile(plan.train.lengths, [50, 90, 99, 100]).round().astype(int)
+    return [
+        *lines,
+        f"Rows: {len(plan.train)} to train on, {len(plan.held_out)} held out; "
+        f"overlap: {plan.splits.overlap} held-out rows have a prompt that is trained on",
+        f"Lengths in tokens: p50 {median}, p90 {high}, p99 {higher}, max {longest}",
+    ]
+
+
+def _tally_lines(tally: Tally) -> list[str]:
+    cut = sum(finding.rows for finding in tally.findings if finding.reason in (CUT, SOURCE_CUT))
+    lines = [
+        f"{tally.source}: {tally.read} rows read, {tally.read - tally.dropped} kept, {cut} cut, {tally.dropped} dropped"
+    ]
+    for finding in tally.findings:
+        verb = "kept" if finding.outcome == "kept" else "dropped"
+        lines.append(f"  {finding.rows} {verb}: {finding.reason} (such as {finding.example})")
+    return lines
+
+
+def _schedule_line(plan: Plan[Any]) -> str:
+    ranks = f"on {planned_ranks(plan.flags)} rank(s)"
+    if not plan.cache_slots:
+        return f"Updates: {plan.steps}, of {plan.sizes.step} rows each, {ranks}"
+    answers = plan.sizes.step * plan.flags.answers_per_prompt
+    updates = -(-answers // plan.sizes.update) * plan.flags.ppo_epochs
+    return f"Iterations: {plan.steps}, each with {answers} answers and {updates} update(s), {ranks}"
+
+
+def _memory_lines(plan: Plan[Any]) -> list[str]:
+    parts, capacity = memory.estimate(plan), memory.capacity(plan)
+    detail = ", ".join(f"{name} {size / memory.GIB:.1f}" for name, size in parts.items())
+    total = sum(parts.values())
+    lines = [f"Estimated memory per GPU: {total / memory.GIB:.1f} of {capacity / memory.GIB:.0f} GiB ({detail})"]
+    if total > capacity:
+        flags = memory.flags_that_fit(plan)
+        advice = f"It should with: {' '.join(flags)}" if flags else "Use more GPUs (--num_gpus, --hostfile)."
+        lines.append(f"  That does not fit. {advice}")
+    return lines
+
+
+def _concerns(plan: Plan[Any]) -> list[str]:
+    concerns = [
+        f"{tally.source}: {tally.count('too long')} of {tally.read} rows are dropped for length. Raise --max_seq_len."
+        for tally in plan.splits.tallies
+        if tally.count("too long") > tally.read / 10
+    ]
+    if plan.splits.overlap:
+        concerns.append(
+            f"{plan.splits.overlap} held-out rows share a prompt with training, which flatters the figures."
+        )
+    if not len(plan.held_out):
+        concerns.append("No rows are held out, so there will be no figures for before and after.")
+    return concerns
+
+
+def _show_rows(plan: Plan[Any]) -> None:
+    results.print("Sample rows. Trained tokens are in ⟦ ⟧.")
+    for row in plan.train.take(np.unique(np.linspace(0, len(plan.train) - 1, SHOWN_ROWS).astype(int))):
+        for name, sample in _named(row).items():
+            results.print(f"--- {name}", style="dim")
+            results.print(_highlighted(sample, plan.contract.tokenizer), soft_wrap=True)
+
+
+def _highlighted(sample: Sample, tokenizer: Any) -> Text:
+    text = Text()
+    for trained, run in itertools.groupby(zip(sample.ids, sample.mask, strict=True), key=lambda token: token[1]):
+        piece = printable(tokenizer.decode([id_ for id_, _ in run]))
+        if len(piece) > SHOWN_CHARACTERS:
+            piece = f"{piece[: SHOWN_CHARACTERS // 2]} […] {piece[-SHOWN_CHARACTERS // 2 :]}"
+        text.append(f"⟦{piece}⟧" if trained else piece, "bold green" if trained else None)
+    return text
+
+
+def _named(row: Row) -> dict[str, Sample]:
+    return dict(zip(["row"] if len(row) == 1 else ["chosen", "rejected"], row, strict=True))
+
+
+def _dump(plan: Plan[Any], file: Path) -> None:
+    if any(file.resolve() == Path(entry).resolve() for entry in plan.flags.data_path + plan.flags.eval_data_path):
+        raise UserError(f"--dump_samples {file} is a data file of this run. Choose another name.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("w", encoding="utf-8") as stream:
+            for row in each(plan.train):
+                sides = {
+                    name: {"input_ids": sample.ids.tolist(), "loss_mask": sample.mask.astype(int).tolist()}
+                    for name, sample in _named(row).items()
+                }
+                stream.write(json.dumps(sides.get("row", sides)) + "\n")
+    except OSError as error:
+        raise UserError(f"Cannot write --dump_samples {file}: {error.strerror}.") from error

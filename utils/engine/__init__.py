@@ -1,0 +1,1 @@
+"""Models inside DeepSpeed engines."""

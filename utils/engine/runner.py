@@ -1,0 +1,75 @@
+"""A network on its device, sharded or not, evaluated across all ranks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tercet.utils import distributed
+from tercet.utils.batch import Batch, Floats, Row, Sample, token_count
+from tercet.utils.config import DataFlags, TrainFlags
+from tercet.utils.engine import backend
+from tercet.utils.engine.role import Role
+from tercet.utils.engine.settings import deepspeed_settings
+from tercet.utils.engine.sharing import micro_batches, token_budget
+from tercet.utils.log import progress, say
+from tercet.utils.models.networks import Network
+from tercet.utils.models.verify import choose_path
+
+FILLER = Sample.of([0], [0])  # what a rank runs when it has no rows but the others do
+
+
+class Runner:
+    def __init__(self, role: Role, flags: DataFlags) -> None:
+        self.role, self.flags = role, flags
+        self.flops = 0.0  # of the model's own arithmetic on all ranks, for the utilisation figure
+        self.network = role.load(flags.seed)
+        self.network.sharded = role.options.zero_stage == 3
+        self.model = self._start(self.network)
+        self.network.eval()
+        reason = choose_path(self.network)
+        say(f"{role.spec.path}: " + (f"plain path, because {reason}" if reason else "fast path"))
+
+    def _start(self, network: Network) -> Any:
+        if network.sharded:
+            assert isinstance(self.flags, TrainFlags)
+            return backend.initialize(network, deepspeed_settings(self.role, self.flags))
+        return network.to(distributed.device())
+
+    @torch.no_grad()
+    def map(self, rows: Sequence[Row], label: str = "Evaluating") -> list[Floats]:
+        """The network's output for each sample, in order, on every rank."""
+        self.network.eval()
+        self.count_work(rows, passes=1)
+        mine = []
+        with progress(label, len(rows)) as update:
+            for indices, batch in self._batches(rows, self.flags.per_device_eval_batch_size):
+                if indices or self.network.sharded:
+                    mine.append((indices, batch.answer_lengths, self.model(batch)))
+                    update(max(indices, default=0) + 1, "")
+        found: dict[int, list[Floats]] = {}
+        for indices, lengths, output in mine:
+            values = output.cpu().numpy()
+            parts = iter(np.split(values, np.cumsum(lengths)[:-1]) if self.network.per_token else values)
+            found |= {index: [next(parts) for _ in rows[index]] for index in indices}
+        found = {index: parts for share in distributed.gather(found) for index, parts in share.items()}
+        return [part for index in range(len(rows)) for part in found[index]]
+
+    def count_work(self, rows: Sequence[Row], passes: int) -> None:
+        census = self.role.census
+        samples = (sample for row in rows for sample in row)
+        self.flops += 2.0 * passes * sum(census.body * len(it) + census.head * int(it.mask.sum()) for it in samples)
+
+    def close(self) -> None:
+        """Remove DeepSpeed's hooks, which would keep the weights alive through a later stage."""
+        if self.model is not self.network:
+            self.model.destroy()
+
+    def _batches(self, rows: Sequence[Row], most_rows: int) -> Iterator[tuple[list[int], Batch]]:
+        costs = list(map(token_count, rows))
+        for indices in micro_batches(costs, distributed.world_size(), most_rows, token_budget(self.flags))[
+            distributed.rank()
+        ]:
+            samples = [sample for index in indices for sample in rows[index]]
+            yield indices, Batch.pack(samples or [FILLER], distributed.device())

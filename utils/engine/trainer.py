@@ -1,0 +1,194 @@
+"""A trained network in its DeepSpeed engine. An update depends on the global batch alone."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tercet.utils import distributed
+from tercet.utils.batch import Batch, Row
+from tercet.utils.config import TrainFlags
+from tercet.utils.engine import backend
+from tercet.utils.engine.role import Role
+from tercet.utils.engine.runner import FILLER, Runner
+from tercet.utils.engine.settings import deepspeed_settings
+from tercet.utils.errors import TercetError
+from tercet.utils.log import warn
+from tercet.utils.models.export import write_model
+from tercet.utils.models.networks import Network
+
+Loss = Callable[[Tensor, Batch, list[int]], Mapping[str, Tensor]]
+"""From the network's output on a micro-batch, and which rows those are, to that micro-batch's share of each metric.
+
+Shares add up over micro-batches and ranks, so divide by counts of the global batch. "loss" is minimised.
+"""
+
+
+@dataclass(frozen=True)
+class Work:
+    rows: Sequence[Row]
+    loss: Loss
+    arguments: tuple[Any, ...] = ()  # for the network, after the batch
+
+
+def likelihood(rows: Sequence[Row], weight: float = 1.0, name: str = "loss", arguments: tuple[Any, ...] = ()) -> Work:
+    """The language-model loss: the mean negative log-probability of the rows' masked tokens."""
+    tokens = sum(int(sample.mask.sum()) for row in rows for sample in row)
+
+    def loss(log_probs: Tensor, *_: object) -> dict[str, Tensor]:
+        share = -log_probs.sum() / tokens
+        return {name: share, "loss": weight * share}
+
+    return Work(rows, loss, arguments)
+
+
+class Trainer(Runner):
+    flags: TrainFlags
+
+    def __init__(self, role: Role, flags: TrainFlags, micro_batch_rows: int) -> None:
+        self.micro_batch_rows = micro_batch_rows
+        self.applied = self.skipped = self.skipped_in_a_row = 0
+        self._shares: list[Mapping[str, Tensor]] = []
+        super().__init__(role, flags)
+
+    def _start(self, network: Network) -> Any:
+        options = self.role.options
+        self._skeleton = _without_weights(network)  # before DeepSpeed adds its hooks
+        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.peak_rate = options.lora_learning_rate if options.lora_dim else options.learning_rate
+        groups: list[dict[str, Any]] = [
+            {"params": [it for it in self.weights.values() if it.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [it for it in self.weights.values() if it.ndim <= 1], "weight_decay": 0.0},
+        ]
+        settings = deepspeed_settings(self.role, self.flags)
+        adam = {"lr": self.peak_rate, "betas": self.flags.adam_betas, "eps": self.flags.adam_epsilon}
+        on_nvme = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "nvme"
+        groups = [group for group in groups if group["params"]]
+        self._adam = backend.cpu_adam(groups, **adam) if on_nvme else torch.optim.AdamW(groups, fused=True, **adam)  # type: ignore[arg-type]
+        engine = backend.initialize(network, settings, self._adam)
+        if engine.optimizer is self._adam:
+            self._adam.register_step_pre_hook(self._drop_non_finite_gradients)
+        self.optimizer_state = backend.OptimizerState(engine, self._adam)
+        return engine
+
+    def update(self, work: Sequence[Work], rate_factor: float) -> dict[str, float]:
+        self.accumulate(work, final=True)
+        return self.step(rate_factor)
+
+    def accumulate(self, work: Sequence[Work], final: bool) -> None:
+        """Add up gradients. Unless `final`, `conclude` must follow."""
+        self.network.train()
+        batches = [(part, *batch) for part in work for batch in self._batches(part.rows, self.micro_batch_rows)]
+        for number, (part, indices, batch) in enumerate(batches, 1):
+            self.model.set_gradient_accumulation_boundary(final and number == len(batches))
+            output = self.model(batch, *part.arguments)
+            shares = part.loss(output, batch, indices) if indices else {"loss": output.sum() * 0}
+            self.model.backward(shares["loss"] * distributed.world_size())  # DeepSpeed averages over ranks
+            self._shares.append({name: share.detach() for name, share in shares.items()})
+        for part in work:
+            self.count_work(part.rows, passes=2 if self.network.adapter else 3)
+
+    def conclude(self, spoil: bool = False) -> None:
+        """End accumulation by adding zero to the gradients, or with `spoil` NaN, which makes the step a skip."""
+        self.network.train()
+        self.model.set_gradient_accumulation_boundary(True)
+        output = self.model(Batch.pack([FILLER], distributed.device()))
+        self.model.backward(output.sum() * (math.nan if spoil else 0.0))
+
+    def step(self, rate_factor: float) -> dict[str, float]:
+        for group in self.model.optimizer.param_groups:
+            group["lr"] = self.peak_rate * rate_factor
+        self.model.step()
+        norm = float(self.model.get_global_grad_norm()) if self.model.was_step_applied() else math.nan
+        self._count(applied=math.isfinite(norm))
+        totals: Counter[str] = Counter()
+        mine, self._shares = [{name: float(it) for name, it in shares.items()} for shares in self._shares], []
+        for shares in (shares for theirs in distributed.gather(mine) for shares in theirs):
+            totals.update(shares)
+        return {"loss": 0.0, **totals, "grad_norm": norm, "learning_rate": self.peak_rate * rate_factor}
+
+    @contextmanager
+    def watching_gradients(self) -> Iterator[list[Tensor]]:
+        """Yield a list that gets, for each gradient computed on this rank, whether it is finite."""
+        finite: list[Tensor] = []
+        hooks = [it.register_hook(lambda grad: finite.append(grad.isfinite().all())) for it in self.weights.values()]
+        try:
+            yield finite
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def replica(self, device: torch.device | None, instead: Callable[[str], Tensor] | None = None) -> Network | None:
+        """An unsharded copy, gathered a tensor at a time. Ranks that pass no device only help gather.
+
+        `instead` gives other values for the trained weights.
+        """
+        replica = copy.deepcopy(self._skeleton) if device else None
+        for name, weight in self.network.named_parameters():
+            value = instead(name) if instead and name in self.weights else backend.whole(weight)
+            if replica is not None:
+                # Merging adapters writes in place, so the copy must not share memory with a model that has them.
+                replica.get_parameter(name).data = value.to(device, self.role.dtype, copy=bool(replica.adapter))
+        if replica is not None:
+            replica.sharded = False
+            replica.set_fast(self.network.fast)
+            replica.to(device)
+        return replica
+
+    def export(self, folder: Path, card: dict[str, Any], instead: Callable[[str], Tensor] | None = None) -> None:
+        replica = self.replica(torch.device("cpu") if distributed.rank() == 0 else None, instead)
+        if replica is not None and self.role.contract is not None:
+            require_finite(dict(replica.named_parameters()))
+            write_model(replica, self.role.contract, card, folder)
+        distributed.barrier()
+
+    def _drop_non_finite_gradients(self, *_: object) -> None:
+        """Without ZeRO or half precision, DeepSpeed applies any gradient. AdamW passes over weights without one."""
+        if not math.isfinite(self.model.get_global_grad_norm()):
+            self._adam.zero_grad(set_to_none=True)
+
+    def _count(self, applied: bool) -> None:
+        self.applied += applied
+        self.skipped += not applied
+        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
+        if not applied:
+            warn(f"Skipped an update with a non-finite gradient ({self.skipped} so far).")
+        if self.skipped_in_a_row >= self.flags.max_skipped_steps:
+            raise TercetError(
+                f"{self.skipped_in_a_row} updates in a row had a non-finite gradient. Lower "
+                f"--{self.role.options.prefix}learning_rate, or use --dtype bf16 or fp32 in place of fp16."
+            )
+
+
+def update_together(jobs: Sequence[tuple[Trainer, Sequence[Work]]], rate_factor: float) -> list[dict[str, float]]:
+    """Update all trainers or, if any has a non-finite gradient, none."""
+    overflowed = False
+    for trainer, work in jobs:
+        with trainer.watching_gradients() as finite:
+            trainer.accumulate(work, final=False)
+        overflowed |= not torch.stack(finite).all()
+    overflowed = bool(distributed.largest(int(overflowed)))
+    for trainer, _ in jobs:
+        trainer.conclude(spoil=overflowed)
+    return [trainer.step(rate_factor) for trainer, _ in jobs]
+
+
+def require_finite(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise TercetError(f"{name} is not finite, so nothing is saved. Start again with a lower learning rate.")
+
+
+def _without_weights(network: Network) -> Network:
+    """A copy of the module tree with empty parameters, tied as in the original."""
+    empty: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.new_empty(0), weight.requires_grad) for weight in network.parameters()
+    }
+    return copy.deepcopy(network, empty)

@@ -1,0 +1,1 @@
+"""Answers from a saved model, for `tercet chat` and `tercet compare`."""

@@ -1,0 +1,99 @@
+"""Any reward model: one of ours, DeepSpeed-Chat's, or a sequence classifier from the hub.
+
+A judge reads text and encodes it in its own way, so no token of the model that wrote the text reaches it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tercet.utils.batch import Sample
+from tercet.utils.config import Flags, ModelOptions, Objective
+from tercet.utils.contract import Contract, settle_contract
+from tercet.utils.data.chat import ChatEncoder, TooLongError
+from tercet.utils.data.conversation import Conversation
+from tercet.utils.engine.role import Role
+from tercet.utils.errors import UserError
+from tercet.utils.models.loading import choose_dtype
+from tercet.utils.models.networks import Classifier, Scorer
+from tercet.utils.models.spec import ModelSpec
+from tercet.utils.templates import Message, turn
+from tercet.utils.tokenizer import Tokenizer, load_hf_tokenizer
+
+UNLIMITED = 1 << 20
+
+
+@dataclass(frozen=True)
+class Judge:
+    role: Role
+    label: int  # the output whose logit is the score
+    limit: int
+    encode: Callable[[Conversation, Sequence[Message]], Sample]
+
+
+def plan_judge(spec: ModelSpec, flags: Flags, options: ModelOptions, label: str | None, objective: Objective) -> Judge:
+    """`flags` give the contract of a DeepSpeed-Chat model, which brings none."""
+    if not spec.has_scoring_head:
+        raise UserError(f"{spec.path} has no trained scoring head, so it cannot give rewards. Train one with step 2.")
+    index = _label_index(spec, label)
+    tokenizer = load_hf_tokenizer(spec.path, trust_remote_code=spec.trust_remote_code)
+    causal, limit = spec.family == "causal", spec.positions or UNLIMITED
+    role = Role(spec, Scorer if causal else Classifier, "classes", None, options, choose_dtype(flags))
+    if not (causal and (spec.card or spec.is_legacy_scorer or tokenizer.chat_template)):
+        limit = limit if causal else min(limit, tokenizer.model_max_length)
+        return Judge(role, index, limit, partial(_as_plain_text, tokenizer, limit, objective, causal))
+    own_flags = flags if spec.is_legacy_scorer else Flags(trust_remote_code=spec.trust_remote_code)
+    contract = settle_contract(spec.path, own_flags, objective if spec.is_legacy_scorer else None)
+    if spec.card or spec.is_legacy_scorer:
+        role, tail = replace(role, contract=contract), []
+    else:
+        tail = _after_last_answer(contract)
+    return Judge(role, index, limit, partial(_as_chat, ChatEncoder(contract, limit - len(tail)), tail))
+
+
+def _label_index(spec: ModelSpec, label: str | None) -> int:
+    names = [str(name) for _, name in sorted(spec.config.id2label.items())] if spec.is_classifier else ["0"]
+    if len(names) == 1:
+        return 0
+    for index, name in enumerate(names):
+        if label is not None and label.casefold() in (name.casefold(), str(index)):
+            return index
+    raise UserError(f"{spec.path} has the classes {', '.join(names)}. Name the one to score with --reward_label.")
+
+
+def _after_last_answer(contract: Contract) -> list[int]:
+    """Other people's reward models are read at the template's last token, not at the end token."""
+    text = contract.template.render([turn("user", "a"), turn("assistant", "b")])
+    ids = contract.tokenizer(text, add_special_tokens=False)["input_ids"]
+    return ids[len(ids) - ids[::-1].index(contract.end_id) :]
+
+
+def _as_chat(encoder: ChatEncoder, tail: list[int], conversation: Conversation, answer: Sequence[Message]) -> Sample:
+    try:
+        (sample,), _ = encoder.encode(conversation.prompt, [answer], conversation.tools)
+    except TooLongError:  # the judge's tokens are smaller than the writer's; it reads the answer's start
+        text = answer[-1]["content"]
+        if not text:
+            raise
+        return _as_chat(encoder, tail, conversation, [turn("assistant", text[: len(text) * 3 // 4])])
+    return Sample.of([*sample.ids, *tail])
+
+
+def _as_plain_text(
+    tokenizer: Tokenizer,
+    limit: int,
+    objective: Objective,
+    causal: bool,
+    conversation: Conversation,
+    answer: Sequence[Message],
+) -> Sample:
+    """A continuation is joined to its text. A question and its answer go in as a sentence pair."""
+    prompt, reply = ("\n\n".join(message["content"] for message in part) for part in (conversation.prompt, answer))
+    texts = [prompt + reply] if objective == "text" else [f"{prompt}\n\n{reply}"] if causal else [prompt, reply]
+    tokenizer.truncation_side = "left"
+    encoded = tokenizer(
+        *texts, truncation=True, max_length=limit, split_special_tokens=True, return_token_type_ids=True
+    )
+    return Sample(np.array(encoded["input_ids"]), np.array(encoded["token_type_ids"], dtype=bool))

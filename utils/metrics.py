@@ -1,0 +1,117 @@
+"""Measuring a step, and writing its metrics down."""
+
+import json
+import math
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tercet.utils import distributed
+
+LOGS = ("metrics.jsonl", "rollouts.jsonl")
+
+# Dense bf16 TFLOP/s from the makers' data sheets. The first name found in the device's name counts.
+PEAK_TERAFLOPS = {
+    **{"B200": 2250, "H200 NVL": 835, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989},
+    **{"A100": 312, "L40S": 362, "L40": 181, "L4": 121, "A10": 125, "RTX 4090": 165, "RTX 3090": 71, "V100": 125},
+}
+
+
+def now() -> float:
+    """The time, once the device has caught up."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_memory() -> int:
+    """Bytes: on the GPU, or without one, of this process."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Clock:
+    """Times the phases of a step."""
+
+    def __init__(self) -> None:
+        self.phases: dict[str, float] = {}
+        self._start = 0.0
+
+    def start(self) -> None:
+        self.phases, self._start = {}, now()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = now()
+        with torch.profiler.record_function(name):
+            yield
+        self.phases[name] = self.phases.get(name, 0.0) + now() - start
+
+    def stop(self, tokens: int, flops: float) -> dict[str, float]:
+        seconds = now() - self._start
+        speed = {"seconds": seconds, "tokens_per_second": tokens / seconds, "peak_memory_gb": peak_memory() / 2**30}
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+        if peak := next((peak for name, peak in PEAK_TERAFLOPS.items() if name in device), None):
+            speed["flop_utilisation"] = flops / seconds / (peak * 1e12 * distributed.world_size())
+        return speed | {f"{name}_seconds": spent for name, spent in self.phases.items()}
+
+
+@contextmanager
+def traced(file: Path | None) -> Iterator[None]:
+    """Write a Chrome trace of what runs inside."""
+    if file is None or distributed.rank() != 0:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    profiler.export_chrome_trace(str(file))
+
+
+def finite(value: Any) -> Any:
+    """The value with None for each NaN or infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Journal:
+    """metrics.jsonl, rollouts.jsonl and TensorBoard, written by the first rank."""
+
+    def __init__(self, folder: Path, board: Path, sizes: Mapping[str, int], step: int) -> None:
+        """Cut the logs back to the given sizes, which they had at `step`."""
+        self._folder, self._board = folder, None
+        if distributed.rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            for name, size in self.sizes().items():
+                os.truncate(folder / name, min(size, sizes.get(name, 0)))
+            self._board = SummaryWriter(str(board), purge_step=step + 1 if step else None)
+
+    def record(self, step: int, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
+        self.plot(step, metrics)
+        for name, rows in zip(LOGS, ([metrics], rollouts), strict=True):
+            if rows and self._board:
+                with (self._folder / name).open("a", encoding="utf-8") as log:
+                    log.writelines(json.dumps(finite({"step": step, **row})) + "\n" for row in rows)
+
+    def plot(self, step: int, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if self._board and isinstance(value, int | float):
+                self._board.add_scalar(name, value, step)
+
+    def sizes(self) -> dict[str, int]:
+        return {name: (self._folder / name).stat().st_size for name in LOGS if (self._folder / name).exists()}
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

@@ -1,0 +1,106 @@
+"""A run, settled and checked before any weights load."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tercet.utils.batch import Ints
+from tercet.utils.config import OneModelFlags, TrainFlags
+from tercet.utils.contract import Contract
+from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.rows import Rows
+from tercet.utils.data.splits import Splits, load_splits
+from tercet.utils.engine.role import Role
+from tercet.utils.launch import planned_ranks
+from tercet.utils.models.export import model_card
+
+F = TypeVar("F", bound=TrainFlags, covariant=True)
+M = TypeVar("M", bound=OneModelFlags)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The global batch, which decides the result however it is split."""
+
+    step: int  # rows that a step takes from the data
+    update: int  # rows in an update; in step 3, answers
+
+
+@dataclass(frozen=True)
+class Plan(Generic[F]):
+    flags: F
+    contract: Contract
+    splits: Splits
+    train: Rows
+    held_out: Rows
+    roles: dict[str, Role]
+    sizes: Sizes
+    micro_batch_rows: int
+    cache_slots: int = 0  # answers that a rank decodes at once
+    answer_tokens: int = 0
+    also_decisive: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.train) / self.sizes.step)
+
+    @property
+    def steps(self) -> int:
+        steps = self.steps_per_epoch * self.flags.num_train_epochs
+        return min(steps, self.flags.max_steps or steps)
+
+    def batches(self, done: int = 0) -> Iterator[tuple[int, Ints]]:
+        """Each remaining step's number and rows. The order depends only on the seed and the epoch."""
+        return islice(enumerate(shuffled(len(self.train), self.sizes.step, self.flags.seed), 1), done, self.steps)
+
+    def learning_rate_factor(self, step: int) -> float:
+        kind, asked = self.flags.lr_scheduler_type, self.flags.num_warmup_steps
+        warmup = 0 if kind == "constant" else math.ceil(0.03 * self.steps) if asked is None else asked
+        if step <= warmup:
+            return step / warmup
+        passed = (step - warmup - 1) / (self.steps - warmup)
+        if kind.startswith("cosine"):  # with one cycle, as in transformers, the two cosines are the same
+            return (1 + math.cos(math.pi * passed)) / 2
+        return 1 - passed if kind in ("linear", "polynomial") else 1.0
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the result, but for the batch sizes. Only a run with the same identity may be resumed."""
+        contract = self.contract.to_json()
+        return {
+            "stage": self.flags.stage,
+            **{f"--{name}": value for name, value in self.flags.decisive().items() if name != "objective"},
+            "--dtype": str(next(iter(self.roles.values())).dtype).removeprefix("torch."),
+            "--objective": contract["objective"],
+            "end token (--add_eot_token, --eot_token)": contract["end_token"],
+            "data (the files, or a flag that selects, cuts or encodes rows)": self.splits.fingerprint[:16],
+            **{f"starting weights of the {name}": role.spec.fingerprint for name, role in self.roles.items()},
+            **self.also_decisive,
+        }
+
+    def card(self, **extra: Any) -> dict[str, Any]:
+        return model_card(self.contract, self.flags, self.splits.fingerprint) | extra
+
+
+def plan_one_model(flags: M, role: Role, encoding: Encoding, whole: Sequence[str] = ()) -> Plan[M]:
+    """The plan of a stage that trains one model on its rows as they are."""
+    assert role.contract is not None
+    splits = load_splits(flags, role.contract, encoding, whole)
+    rows = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * planned_ranks(flags)
+    sizes, roles = Sizes(rows, rows), {"model": role}
+    return Plan(
+        flags, role.contract, splits, splits.train, splits.held_out, roles, sizes, flags.per_device_train_batch_size
+    )
+
+
+def shuffled(rows: int, size: int, seed: int | Sequence[int]) -> Iterator[Ints]:
+    """Batches of row numbers, epoch after epoch without end. An epoch's last batch may be smaller."""
+    generator = np.random.default_rng(seed)
+    while True:
+        order = generator.permutation(rows)
+        yield from (order[start : start + size] for start in range(0, rows, size))

@@ -1,0 +1,40 @@
+"""What a step gives the training loop."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from tercet.utils.batch import Ints
+from tercet.utils.engine.runner import Runner
+from tercet.utils.engine.shadow import Shadow
+from tercet.utils.engine.trainer import Trainer
+from tercet.utils.metrics import Clock
+
+
+class Task(ABC):
+    def __init__(self) -> None:
+        self.runners: dict[str, Runner] = {}
+        self.shadows: dict[str, Shadow] = {}
+        self.state: dict[str, Any] = {}  # JSON; a checkpoint keeps it, with the trainers and the shadows
+        self.clock = Clock()
+        self.eval_interval = 0
+
+    @property
+    def trainers(self) -> dict[str, Trainer]:
+        return {name: runner for name, runner in self.runners.items() if isinstance(runner, Trainer)}
+
+    def close(self) -> None:
+        for runner in self.runners.values():
+            runner.close()
+
+    @abstractmethod
+    def step(self, number: int, indices: Ints) -> dict[str, Any]:
+        """Train on these rows, and return the step's metrics. A list under "rollouts" goes to rollouts.jsonl."""
+
+    @abstractmethod
+    def evaluate(self, step: int) -> dict[str, float]:
+        """Measure on the held-out rows, of which there is at least one."""
+
+    @abstractmethod
+    def finish(self, folder: Path) -> dict[str, Any]:
+        """Export the models, and return what the summary should add."""
