@@ -1,0 +1,51 @@
+"""`tercet chat`: talk to a model through standard input."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tercet.utils.config import DecodingFlags
+from tercet.utils.flags import parse
+from tercet.utils.log import console, printable, say
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFlags(DecodingFlags):
+    """Talk to a model. Each line is a message; `clear` forgets the conversation, and `quit` ends it."""
+
+    path: str
+    """The model: a folder or a hub id."""
+    system: str | None = None
+    """A system prompt."""
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse(ChatFlags, argv, "tercet chat")
+
+    from tercet.utils.inference.speaker import Speaker
+    from tercet.utils.templates import turn
+
+    speaker = Speaker(flags.path, flags)
+    opening = [turn("system", flags.system)] if flags.system else []
+    messages = list(opening)
+    for line in _lines():
+        if line == "quit":
+            return
+        if line == "clear":
+            messages = list(opening)
+        elif line:
+            messages.append(turn("user", line))
+            messages.append(turn("assistant", speaker.answers(messages)[0]))
+            print(printable(messages[-1]["content"].strip()), flush=True)
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        say("Type a message. `clear` starts again, and `quit` ends.")
+    while True:
+        if interactive:
+            console.print("> ", end="", style="bold")
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.strip()

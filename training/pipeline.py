@@ -1,0 +1,142 @@
+"""`tercet run`: the three stages, each starting from what the earlier ones wrote."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tercet.training.step1_supervised_finetuning.config import SFTFlags
+from tercet.training.step2_reward_model_finetuning.config import RewardFlags
+from tercet.training.step3_rlhf_finetuning.config import RLHFFlags
+from tercet.utils.config import TrainFlags
+from tercet.utils.errors import UserError
+from tercet.utils.flags import build, names, resolve, split
+from tercet.utils.launch import relaunch
+from tercet.utils.log import say, speaks
+from tercet.utils.recipe import Recipe, Settings, read_recipe
+
+F = TypeVar("F", bound=TrainFlags)
+
+USAGE = """usage: tercet run [RECIPE] --output_dir FOLDER [flags]
+
+Runs the three stages into FOLDER/sft, FOLDER/reward and FOLDER/rlhf, and writes FOLDER/report.html.
+All stages are checked before the first starts. Running it again resumes, and skips what is finished.
+
+  RECIPE               a YAML file, or a bundled one such as quickstart
+  --FLAG VALUE         for every stage that has the flag, such as --data_path, --dry_run or --num_gpus
+  --STAGE.FLAG VALUE   for one stage, such as --sft.learning_rate 2e-5
+
+Without a recipe, give --model_name_or_path and --data_path.
+`tercet sft --help`, `tercet reward --help` and `tercet rlhf --help` list the flags."""
+
+KINDS: dict[str, type[TrainFlags]] = {"sft": SFTFlags, "reward": RewardFlags, "rlhf": RLHFFlags}
+TOKEN_FLAGS = ("add_eot_token", "eot_token", "chat_template", "objective")
+
+
+@dataclass(frozen=True)
+class Stages:
+    folder: Path
+    sft: SFTFlags
+    reward: RewardFlags | None  # None if step 3 is given its rewards and critic
+    rlhf: RLHFFlags
+
+
+def main(argv: Sequence[str]) -> None:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(USAGE)
+        return
+    stages = read_stages(argv)
+    relaunch(stages.sft, "run", argv)
+
+    from tercet.training.step1_supervised_finetuning import train as step1
+    from tercet.training.step2_reward_model_finetuning import train as step2
+    from tercet.training.step3_rlhf_finetuning import train as step3
+
+    _check(stages)
+    if stages.sft.dry_run:
+        return
+    step1.train(stages.sft)
+    if stages.reward:
+        step2.train(stages.reward)
+    step3.train(stages.rlhf)
+    if speaks():
+        from tercet.utils.report.page import show_ending, write_report
+
+        show_ending(stages.folder)
+        print(f"Report: {write_report(stages.folder)}")
+
+
+def read_stages(argv: Sequence[str]) -> Stages:
+    has_recipe = not argv[0].startswith("--")
+    typed = split(argv[has_recipe:])
+    recipe_name = argv[0] if has_recipe else " ".join(typed.pop("config", ()))
+    recipe = read_recipe(recipe_name) if recipe_name else Recipe()
+    known = {name for kind in KINDS.values() for name in names(kind)}
+    if strays := {name.partition(".")[0] for name in typed if "." in name}.union(recipe.sections) - set(KINDS):
+        raise UserError(f"tercet run has the stages {', '.join(KINDS)}, not {strays.pop()}.")
+    shared, given = resolve(recipe.shared, known), resolve({k: v for k, v in typed.items() if "." not in k}, known)
+    folder = Path(" ".join((shared | given).get("output_dir", ["output"])))
+
+    def stage(kind: type[F], inherited: Settings) -> F:
+        def fitting(settings: Settings) -> Settings:
+            first_only = () if kind.stage == "sft" else ("model_name_or_path", "from_scratch")
+            return {name: it for name, it in settings.items() if name in names(kind) and name not in first_only}
+
+        prefix = f"{kind.stage}."
+        own = {name.removeprefix(prefix): it for name, it in typed.items() if name.startswith(prefix)}
+        section = resolve(recipe.sections.get(kind.stage, {}), names(kind))
+        settings = inherited | fitting(shared) | section | fitting(given) | resolve(own, names(kind))
+        settings["output_dir"] = [str(folder / kind.stage)]
+        for name in {"dump_samples", "tensorboard_path"} & set(shared | given):  # or stages would overwrite each other
+            path = Path(*settings[name])
+            settings[name] = [str(path.with_stem(f"{path.stem}_{kind.stage}"))]
+        return build(kind, settings, f"tercet run ({kind.stage})")
+
+    sft = stage(SFTFlags, {})
+    rlhf = stage(
+        RLHFFlags, {"actor_model_name_or_path": [sft.folder], "critic_model_name_or_path": [str(folder / "reward")]}
+    )
+    if (
+        rlhf.critic_model_name_or_path == str(folder / "reward")
+        and rlhf.critic_model_name_or_path not in rlhf.reward_models
+    ):
+        rlhf = replace(rlhf, critic_model_name_or_path=None)
+    needed = str(folder / "reward") in rlhf.reward_models
+    reward = stage(RewardFlags, {"model_name_or_path": [sft.folder]}) if needed else None
+    if reward and reward.model_name_or_path != sft.folder:
+        reward = replace(reward, add_eot_token=sft.add_eot_token, eot_token=reward.eot_token or sft.eot_token)
+    return Stages(folder, sft, reward, rlhf)
+
+
+def _check(stages: Stages) -> None:
+    """Plan every stage now. The starting model stands in for those that are yet to be trained."""
+    from tercet.training.step1_supervised_finetuning import train as step1
+    from tercet.training.step2_reward_model_finetuning import train as step2
+    from tercet.training.step3_rlhf_finetuning import planning as step3
+    from tercet.utils import loop
+
+    sft = stages.sft
+    say("Checking all stages")
+    plans: list[Any] = [step1.make_plan(sft)]
+    stand_ins = {sft.folder: plans[0].roles["model"].spec}
+    inherited = {name: getattr(sft, name) for name in TOKEN_FLAGS if name != "objective" or sft.objective == "text"}
+
+    def inheriting(flags: F) -> F:
+        for name, value in inherited.items():
+            if name != "objective" and getattr(flags, name) and getattr(flags, name) != value:
+                raise UserError(f"--{name} differs between sft and {flags.stage}. Set it once, for all stages.")
+        return replace(flags, **inherited | ({"objective": flags.objective} if flags.objective else {}))
+
+    if reward := stages.reward:
+        if reward.model_name_or_path == sft.folder:
+            start = {"model_name_or_path": sft.model_name_or_path, "from_scratch": sft.from_scratch}
+            reward = replace(inheriting(reward), **start)  # type: ignore[arg-type]
+        plans.append(step2.make_plan(reward))
+        scorer = plans[-1].roles["model"].spec
+        config = copy.deepcopy(scorer.config)
+        config.architectures, config.num_labels = ["ForSequenceClassification"], 1
+        stand_ins[reward.folder] = replace(scorer, config=config, from_scratch=False)
+    plans.append(step3.make_plan(inheriting(stages.rlhf), stand_ins))
+    for plan in plans:
+        loop.check(plan, show=sft.dry_run)

@@ -1,0 +1,42 @@
+"""Two models' answers, side by side. Also runs as `tercet compare`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tercet.training.step1_supervised_finetuning.prompts import PROMPTS
+from tercet.utils.config import DecodingFlags
+from tercet.utils.flags import parse
+from tercet.utils.launch import run_command
+from tercet.utils.log import side_by_side
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareFlags(DecodingFlags):
+    """Show two models' answers side by side."""
+
+    model_name_or_path_baseline: str
+    """The model before tuning."""
+    model_name_or_path_finetune: str
+    """The model after tuning."""
+    language: Literal["English", "Chinese", "Japanese"] = "English"
+    """Which built-in prompts to use."""
+    prompts: tuple[str, ...] = ()
+    """Your own prompts, in place of the built-in ones."""
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse(CompareFlags, argv, "tercet compare")
+
+    from tercet.utils.inference.speaker import Speaker
+    from tercet.utils.templates import turn
+
+    tuned = Speaker(flags.model_name_or_path_finetune, flags)
+    baseline = Speaker(flags.model_name_or_path_baseline, flags, tuned.contract.objective)
+    for prompt in flags.prompts or PROMPTS[flags.language]:
+        answers = [speaker.answers([turn("user", prompt)]) for speaker in (baseline, tuned)]
+        side_by_side(prompt, ("baseline", "fine-tuned"), list(zip(*answers, strict=True)))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,81 @@
+"""DPO: the preference loss on how much likelier than the reference the policy finds each answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tercet.training.step2_dpo_finetuning.config import DPOFlags
+from tercet.utils import distributed, loop
+from tercet.utils.batch import Batch, Floats, Ints, Row, token_count
+from tercet.utils.contract import settle_contract
+from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.rows import each
+from tercet.utils.engine.reference import reference_log_probs, reference_roles
+from tercet.utils.engine.role import Role
+from tercet.utils.engine.runner import Runner
+from tercet.utils.engine.trainer import Trainer, Work
+from tercet.utils.losses import dpo_margins, preference_loss
+from tercet.utils.models.loading import choose_dtype
+from tercet.utils.models.networks import Policy
+from tercet.utils.models.spec import inspect_model
+from tercet.utils.plan import Plan, plan_one_model
+from tercet.utils.stats import wins
+from tercet.utils.task import Task
+
+
+def train(flags: DPOFlags) -> None:
+    loop.run(make_plan(flags), DirectPreferences)
+
+
+def make_plan(flags: DPOFlags) -> Plan[DPOFlags]:
+    spec = inspect_model(flags.model_name_or_path, flags.trust_remote_code, flags.from_scratch)
+    spec.require_causal("DPO's policy")
+    limit = spec.length_limit(flags.max_seq_len, "--max_seq_len")
+    contract = settle_contract(spec.path, flags, flags.objective)
+    role = Role(spec, Policy, "language", contract, flags.model_options(), choose_dtype(flags))
+    plan = plan_one_model(flags, role, Encoding("pairs", limit))
+    return replace(plan, roles=plan.roles | reference_roles(role, flags.offload_reference_model))
+
+
+class DirectPreferences(Task):
+    def __init__(self, plan: Plan[DPOFlags]) -> None:
+        super().__init__()
+        self.plan, self.flags = plan, plan.flags
+        self.model = self.runners["model"] = Trainer(plan.roles["model"], plan.flags, plan.micro_batch_rows)
+        if "reference" in plan.roles:
+            self.runners["reference"] = Runner(plan.roles["reference"], plan.flags)
+
+    def step(self, number: int, indices: Ints) -> dict[str, Any]:
+        rows = self.plan.train.take(indices)
+        with self.clock.phase("score"):
+            reference = self._reference(rows).view(-1, 2).to(distributed.device())
+
+        def loss(log_probs: Tensor, batch: Batch, picked: list[int]) -> dict[str, Tensor]:
+            margins = dpo_margins(batch.per_sample_sums(log_probs), reference[picked].flatten(), self.flags.beta)
+            losses = preference_loss(margins, self.flags.label_smoothing)
+            return {"loss": losses.sum() / len(rows), "accuracy": (margins > 0).sum() / len(rows)}
+
+        with self.clock.phase("train"):
+            metrics = self.model.update([Work(rows, loss)], self.plan.learning_rate_factor(number))
+        return metrics | {"tokens": sum(map(token_count, rows))}
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        rows = list(each(self.plan.held_out))
+        margins = dpo_margins(_sums(self.model.map(rows)), self._reference(rows), self.flags.beta)
+        loss = float(preference_loss(margins, self.flags.label_smoothing).mean())
+        return {"accuracy": float(wins(margins.numpy()).mean()), "loss": loss, "margin": float(margins.mean())}
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        self.model.export(folder, self.plan.card())
+        return {}
+
+    def _reference(self, rows: Sequence[Row]) -> Tensor:
+        return _sums(reference_log_probs(self.model, self.runners.get("reference"), rows))
+
+
+def _sums(log_probs: Sequence[Floats]) -> Tensor:
+    return torch.stack([torch.from_numpy(answer).sum() for answer in log_probs])

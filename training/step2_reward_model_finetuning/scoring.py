@@ -1,0 +1,92 @@
+"""What `tercet score` does."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from tercet.training.step2_reward_model_finetuning.config import ScoreFlags
+from tercet.utils.batch import Row
+from tercet.utils.config import ModelOptions
+from tercet.utils.data.conversation import Conversation, UnusableError
+from tercet.utils.data.layouts import as_dialogue
+from tercet.utils.data.records import Record, read_records
+from tercet.utils.data.sources import open_source
+from tercet.utils.engine.runner import Runner
+from tercet.utils.errors import UserError
+from tercet.utils.judge import Judge, plan_judge
+from tercet.utils.log import printable, say
+from tercet.utils.models.spec import inspect_model
+from tercet.utils.stats import wins
+from tercet.utils.templates import turn
+
+ROWS_AT_ONCE = 1000
+BUILT_IN_PAIRS = (
+    (
+        "How do I keep bread fresh?",
+        "Happy to help! Keep it in a cloth bag, and freeze what you will not eat soon.",
+        "Who cares. Work it out yourself.",
+    ),
+    (
+        "Can you explain what a leap year is?",
+        "Of course. It is a year with an extra day, which keeps the calendar in step with the seasons.",
+        "That is a silly question, and I am not going to waste my time on answering it.",
+    ),
+)
+
+
+def score(flags: ScoreFlags) -> None:
+    spec = inspect_model(flags.model_name_or_path, flags.trust_remote_code)
+    judge = plan_judge(spec, flags, ModelOptions(), flags.reward_label, flags.objective or "chat")
+    for line in flags.needless():
+        say(line)
+    (_score_files if flags.data_path else _score_texts)(judge, flags)
+
+
+def _score_texts(judge: Judge, flags: ScoreFlags) -> None:
+    given = tuple(filter(None, (flags.prompt, flags.answer, flags.chosen, flags.rejected)))
+    runner = Runner(judge.role, flags)
+    for prompt, *answers in [given] if given else BUILT_IN_PAIRS:
+        row = _encode(judge, Conversation([turn("user", prompt)], [[turn("assistant", text)] for text in answers]))
+        print(printable(f"prompt: {prompt}"))
+        names = ["answer"] if len(answers) == 1 else ["chosen", "rejected"]
+        for name, text, scores in zip(names, answers, runner.map([row]), strict=True):
+            print(printable(f"{name}: {scores[judge.label]:.6f}  {text}"))
+
+
+def _score_files(judge: Judge, flags: ScoreFlags) -> None:
+    sources = [open_source(entry) for entry in flags.data_path]
+
+    def records() -> Iterator[Record]:
+        return chain.from_iterable(read_records(source, flags.column_names) for source in sources)
+
+    if not sum(bool(as_dialogue(record.conversation).answers) for record in records()):  # also finds broken rows
+        raise UserError(f"No row of {', '.join(flags.data_path)} has an answer to score. See --columns.")
+    runner, margins, remaining = Runner(judge.role, flags), [], records()
+    while chunk := list(islice(remaining, ROWS_AT_ONCE)):
+        encoded = [_row_or_reason(judge, record) for record in chunk]
+        outputs = iter(runner.map([row for row in encoded if not isinstance(row, str)], "Scoring"))
+        for record, row in zip(chunk, encoded, strict=True):
+            found: dict[str, Any] = {"skipped": row}
+            if not isinstance(row, str):
+                scores = [float(next(outputs)[judge.label]) for _ in row]
+                names = {1: ["score"], 2: ["chosen", "rejected"]}.get(len(scores))
+                found = dict(zip(names, scores, strict=True)) if names else {"scores": scores}
+                margins += [scores[0] - scores[-1]] * (len(scores) > 1)
+            print(json.dumps({"row": record.place} | found))
+    if margins:
+        say(f"Accuracy on {len(margins)} pairs: {wins(margins).mean():.4f}")
+
+
+def _row_or_reason(judge: Judge, record: Record) -> Row | str:
+    conversation = as_dialogue(record.conversation)
+    if record.problem or not conversation.prompt or not conversation.answers or not all(conversation.answers):
+        return record.problem or "no prompt or no answer"
+    try:
+        return _encode(judge, conversation)
+    except UnusableError as error:
+        return str(error)
+
+
+def _encode(judge: Judge, conversation: Conversation) -> Row:
+    return tuple(judge.encode(conversation, answer) for answer in conversation.answers)

@@ -1,0 +1,85 @@
+"""Step 2: a pairwise loss on the scores at the end tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tercet.training.step2_reward_model_finetuning import audit
+from tercet.training.step2_reward_model_finetuning.config import RewardFlags
+from tercet.utils import loop
+from tercet.utils.batch import Floats, Ints, Row, token_count
+from tercet.utils.contract import settle_contract
+from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.rows import each
+from tercet.utils.engine.role import Role
+from tercet.utils.engine.trainer import Trainer, Work
+from tercet.utils.launch import planned_ranks
+from tercet.utils.log import say
+from tercet.utils.losses import reward_loss
+from tercet.utils.models.export import separate_pad_token
+from tercet.utils.models.loading import choose_dtype
+from tercet.utils.models.networks import Scorer
+from tercet.utils.models.spec import inspect_model
+from tercet.utils.plan import Plan, plan_one_model
+from tercet.utils.stats import wins
+from tercet.utils.task import Task
+
+PAIRS_FOR_OFFSET = 64  # of the training rows, if none are held out
+
+
+def train(flags: RewardFlags) -> None:
+    loop.run(make_plan(flags), RewardModelling)
+
+
+def make_plan(flags: RewardFlags) -> Plan[RewardFlags]:
+    spec = inspect_model(flags.model_name_or_path, flags.trust_remote_code, flags.from_scratch)
+    spec.require_causal("the model of step 2")
+    limit = spec.length_limit(flags.max_seq_len, "--max_seq_len")
+    contract = settle_contract(spec.path, flags, flags.objective)
+    separate_pad_token(contract)
+    role = Role(spec, Scorer, "score", contract, flags.model_options(), choose_dtype(flags))
+    return plan_one_model(flags, role, Encoding("pairs", limit))
+
+
+class RewardModelling(Task):
+    def __init__(self, plan: Plan[RewardFlags]) -> None:
+        super().__init__()
+        self.plan, flags = plan, plan.flags
+        self.model = self.runners["model"] = Trainer(plan.roles["model"], flags, plan.micro_batch_rows)
+        most = flags.eval_iters and flags.eval_iters * flags.per_device_eval_batch_size * planned_ranks(flags)
+        self.held_out = list(each(plan.held_out))[:most]
+        self.held_out_scores: Floats | None = None
+
+    def step(self, number: int, indices: Ints) -> dict[str, Any]:
+        rows = self.plan.train.take(indices)
+
+        def loss(scores: Tensor, *_: object) -> dict[str, Tensor]:
+            chosen, rejected = scores.view(-1, 2).unbind(1)
+            losses = reward_loss(chosen, rejected, self.plan.flags.center_rewards_coefficient)
+            return {"loss": losses.sum() / len(rows), "accuracy": (chosen > rejected).sum() / len(rows)}
+
+        metrics = self.model.update([Work(rows, loss)], self.plan.learning_rate_factor(number))
+        return metrics | {"tokens": sum(map(token_count, rows))}
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        scores = self.held_out_scores = self._scores(self.held_out)
+        margins = scores[:, 0] - scores[:, 1]
+        loss = float(np.logaddexp(0, -margins).mean())
+        return {"accuracy": float(wins(margins).mean()), "loss": loss, "mean_score": float(scores.mean())}
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        scores, summary = self.held_out_scores, {}
+        if scores is None:
+            scores = self._scores(self.plan.train.take(range(min(len(self.plan.train), PAIRS_FOR_OFFSET))))
+        else:
+            lengths = np.array([[sample.mask.sum() for sample in row] for row in self.held_out])
+            summary["audit"] = audit.audit(scores, lengths)
+            say(audit.in_words(summary["audit"]))
+        self.model.export(folder, self.plan.card(score_offset=float(scores.mean())))
+        return summary
+
+    def _scores(self, rows: Sequence[Row]) -> Floats:
+        return np.array(self.model.map(rows)).reshape(-1, 2)

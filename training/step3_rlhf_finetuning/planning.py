@@ -1,0 +1,134 @@
+"""Step 3's plan: its models, rewards, prompts and batch sizes, all checked before any weights load."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tercet.training.step3_rlhf_finetuning.config import RLHFFlags
+from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
+from tercet.utils.config import ModelOptions
+from tercet.utils.contract import Contract, settle_contract, shares_tokens
+from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.rows import Blocks
+from tercet.utils.data.sources import open_source
+from tercet.utils.data.splits import load_rows, load_splits
+from tercet.utils.engine.reference import reference_roles
+from tercet.utils.engine.role import Role
+from tercet.utils.errors import UserError
+from tercet.utils.judge import Judge, plan_judge
+from tercet.utils.launch import planned_ranks
+from tercet.utils.models.export import separate_pad_token
+from tercet.utils.models.loading import choose_dtype
+from tercet.utils.models.networks import Critic, Policy
+from tercet.utils.models.spec import ModelSpec, inspect_model
+from tercet.utils.plan import Plan, Sizes
+
+JUDGE = "judge"
+LENGTH_FLAGS = "--max_prompt_seq_len plus --max_answer_seq_len"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RLHFPlan(Plan[RLHFFlags]):
+    scorers: dict[str, Judge | RewardFunction]  # the rewards in the order of their weights, then JUDGE if there is one
+    pretraining: Blocks | None
+
+
+def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None) -> RLHFPlan:
+    """`stand_ins` describe models that earlier stages have yet to write."""
+    if flags.enable_test_mode and flags.test_stop_step:
+        flags = replace(flags, max_steps=flags.test_stop_step)
+    length = flags.max_prompt_seq_len + flags.max_answer_seq_len
+
+    def inspect(path: str) -> ModelSpec:
+        return (stand_ins or {}).get(path) or inspect_model(path, flags.trust_remote_code)
+
+    spec = inspect(flags.actor_model_name_or_path)
+    spec.require_causal("the actor")
+    spec.length_limit(length, LENGTH_FLAGS)
+    contract = settle_contract(spec.path, flags, flags.objective)
+    actor = Role(spec, Policy, "language", contract, flags.model_options("actor_"), choose_dtype(flags))
+    roles = {"actor": actor, **reference_roles(actor, flags.offload_reference_model)}
+    # Models that bring no contract take the actor's end token.
+    inherited = replace(flags, add_eot_token=bool(contract.eot_token), eot_token=contract.eot_token, chat_template=None)
+    if flags.algorithm == "ppo":
+        critic = inspect(flags.critic_model_name_or_path or flags.actor_model_name_or_path)
+        critic.length_limit(length, LENGTH_FLAGS)
+        roles["critic"] = _critic_role(critic, actor, contract, inherited)
+
+    def judge(path: str, label: str | None) -> Judge:
+        options = ModelOptions("critic_", flags.critic_zero_stage).frozen(flags.offload_reward_model)
+        inspect(path).length_limit(length, LENGTH_FLAGS)
+        return plan_judge(inspect(path), inherited, options, label, contract.objective)
+
+    scorers = _named([judge(path, flags.reward_label) for path in flags.reward_models], flags)
+    if flags.judge_model_name_or_path:
+        scorers[JUDGE] = judge(flags.judge_model_name_or_path, flags.judge_label)
+    elif flags.judge_function:
+        scorers[JUDGE] = RewardFunction(flags.judge_function)
+    roles |= {name: scorer.role for name, scorer in scorers.items() if isinstance(scorer, Judge)}
+
+    splits = load_splits(flags, contract, Encoding("prompts", flags.max_prompt_seq_len))
+    functions = {name: scorer for name, scorer in scorers.items() if isinstance(scorer, RewardFunction)}
+    for function in functions.values():
+        function.try_on(splits.train.records([0])[0], contract)
+    decisive = {"rewards": list(scorers)} | {f"code of {name}": it.fingerprint for name, it in functions.items()}
+    if pretraining := _pretraining(flags, contract, length):
+        text = hashlib.sha256(pretraining.texts.values("digest").tobytes()).hexdigest()[:16]
+        decisive["--unsupervised_dataset_name"] = f"{text}, in blocks of {length}"
+    sizes, micro_batch = _sizes(flags)
+    return RLHFPlan(
+        *(flags, contract, splits, splits.train, splits.held_out, roles, sizes, micro_batch),
+        cache_slots=flags.per_device_generation_batch_size * flags.answers_per_prompt,
+        answer_tokens=flags.max_answer_seq_len,
+        also_decisive=decisive,
+        scorers=scorers,
+        pretraining=pretraining,
+    )
+
+
+def _critic_role(spec: ModelSpec, actor: Role, contract: Contract, flags: RLHFFlags) -> Role:
+    advice = "Pass it as --reward_model_name_or_path instead, and the critic will start from the actor."
+    if spec.family != "causal":
+        raise UserError(f"The critic {spec.path} is not a causal model, so it cannot read the actor's tokens. {advice}")
+    own = settle_contract(
+        spec.path, replace(flags, add_eot_token=False, eot_token=None) if spec.card else flags, "text"
+    )
+    if not shares_tokens(contract, own if spec.card else replace(own, end_token=contract.end_token)):
+        raise UserError(
+            f"The critic {spec.path} has another tokenizer or end token than the actor {actor.spec.path}, "
+            f"but a critic must read the actor's tokens. {advice}"
+        )
+    tokenizer = copy.deepcopy(own.tokenizer)
+    tokenizer.chat_template = contract.tokenizer.chat_template
+    critics = replace(contract, tokenizer=tokenizer, new_ids=own.new_ids)
+    separate_pad_token(critics)
+    return Role(spec, Critic, "score", critics, flags.model_options("critic_"), actor.dtype)
+
+
+def _named(models: list[Judge], flags: RLHFFlags) -> dict[str, Judge | RewardFunction]:
+    functions = [RewardFunction(entry) for entry in flags.reward_function]
+    scorers: dict[str, Judge | RewardFunction] = {}
+    for scorer in (*models, *functions):
+        name = "reward/" + (scorer.name if isinstance(scorer, RewardFunction) else "model")
+        scorers[f"{name}_{len(scorers) + 1}" if name in scorers else name] = scorer
+    return scorers
+
+
+def _pretraining(flags: RLHFFlags, contract: Contract, length: int) -> Blocks | None:
+    if flags.unsupervised_dataset_name is None:
+        return None
+    source = open_source(
+        ":".join(filter(None, (flags.unsupervised_dataset_name, flags.unsupervised_dataset_config_name)))
+    )
+    texts, _ = load_rows(source, contract.for_plain_text(), Encoding.whole_texts(), replace(flags, columns=()))
+    return Blocks(texts, length)
+
+
+def _sizes(flags: RLHFFlags) -> tuple[Sizes, int]:
+    """The global batch, and the answers in a micro-batch."""
+    at_once = flags.per_device_generation_batch_size * flags.answers_per_prompt
+    micro_batch = min(flags.per_device_training_batch_size or at_once, at_once * flags.generation_batches)
+    update = micro_batch * flags.gradient_accumulation_steps
+    prompts = flags.per_device_generation_batch_size * max(flags.generation_batches, -(-update // at_once))
+    return Sizes(prompts * planned_ranks(flags), update * planned_ranks(flags)), micro_batch

@@ -1,0 +1,236 @@
+"""Step 3: generate answers, score them, and train on them.
+
+Every rank holds all of an iteration's answers and scores, so statistics need no communication and cannot depend
+on the number of ranks. Only the models' passes are shared out.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tercet.training.step3_rlhf_finetuning import health, methods, verdict
+from tercet.training.step3_rlhf_finetuning.config import RLHFFlags
+from tercet.training.step3_rlhf_finetuning.experience import Episode, Rollouts
+from tercet.training.step3_rlhf_finetuning.methods import Experience
+from tercet.training.step3_rlhf_finetuning.planning import JUDGE, RLHFPlan, make_plan
+from tercet.training.step3_rlhf_finetuning.rewards import Rewards, Scores, means
+from tercet.utils import distributed, loop
+from tercet.utils.batch import Floats, Ints, Row, token_count
+from tercet.utils.engine.reference import reference_log_probs
+from tercet.utils.engine.runner import Runner
+from tercet.utils.engine.shadow import Shadow
+from tercet.utils.engine.trainer import Trainer, Work, likelihood, update_together
+from tercet.utils.log import say, warn
+from tercet.utils.metrics import finite
+from tercet.utils.models.head import Distribution
+from tercet.utils.models.networks import Policy
+from tercet.utils.stats import RunningMoments
+from tercet.utils.task import Task
+
+LOGGED_ROLLOUTS = 8
+HELD_OUT_STREAM = 0  # every evaluation draws the same noise, so only the policy differs between two
+WARMING_UP = {"loss": 0.0, "grad_norm": 0.0, "learning_rate": 0.0, "clip_fraction": 0.0}
+
+
+def train(flags: RLHFFlags) -> None:
+    loop.run(make_plan(flags), Reinforcement)
+
+
+class Reinforcement(Task):
+    def __init__(self, plan: RLHFPlan) -> None:
+        super().__init__()
+        self.plan, self.flags = plan, plan.flags
+        distribution = Distribution(self.flags.temperature, len(plan.contract.tokenizer))
+        for name, role in plan.roles.items():
+            runner = (
+                Trainer(role, self.flags, plan.micro_batch_rows) if role.options.trained else Runner(role, self.flags)
+            )
+            self.runners[name] = runner
+            if isinstance(runner.network, Policy):
+                runner.network.distribution = distribution
+        self.actor, self.critic = self.trainers["actor"], self.trainers.get("critic")
+        self.rollouts = Rollouts(plan, self.actor, distribution)
+        self.rewards = Rewards(plan, self.runners)
+        if self.flags.enable_ema:
+            device = torch.device("cpu") if self.flags.offload_reference_model else distributed.device()
+            self.shadows["ema"] = Shadow(self.actor, device, torch.float32)
+        if len(plan.held_out):
+            self.shadows["best"] = Shadow(self.actor, torch.device("cpu"), self.actor.role.dtype)
+        self.eval_interval = max(math.ceil(plan.steps / 5), 5)
+        self.state = {"kl_coef": self.flags.kl_coef, "moments": {}, "warnings": {}}
+        self.latest: dict[str, Any] = {}
+
+    def step(self, number: int, indices: Ints) -> dict[str, Any]:
+        copies = self.flags.answers_per_prompt
+        with self.clock.phase("generate"):
+            episodes = self.rollouts(self.plan.splits.train, indices, copies, stream=number)
+        with self.clock.phase("score"):
+            scores = self.rewards(episodes, number, copies)
+            experience, spread = self._experience(episodes, scores, number)
+        with self.clock.phase("train"):
+            metrics = self._learn(experience, number)
+
+        kl = float(np.mean([ratio.sum() for ratio in experience.log_ratios]))
+        metrics |= means(scores) | health.describe_answers(episodes)
+        metrics |= {"kl": kl, "kl_coef": experience.kl_coef, "reward_spread": spread}
+        self.state["kl_coef"] = methods.adapted_kl_coef(experience.kl_coef, kl, len(episodes), self.flags)
+        self._watch(metrics, self.state.setdefault("first_step", metrics), number)
+        tokens = sum(map(token_count, experience.rows))
+        return metrics | {"tokens": tokens, "rollouts": self._samples(episodes, scores, number)}
+
+    def _experience(self, episodes: Sequence[Episode], scores: Scores, number: int) -> tuple[Experience, float]:
+        """Also returns how far apart the rewards lie, relative to all those so far."""
+        flags, rows = self.flags, [episode.row for episode in episodes]
+        # Standardising makes the update independent of the reward's level and scale.
+        moments = RunningMoments(**self.state["moments"])
+        moments.add(scores["reward"].tolist())
+        self.state["moments"] = asdict(moments)
+        standard = moments.standardise(scores["reward"].tolist()).clip(-flags.clip_reward, flags.clip_reward)
+        unfinished = np.array([not episode.answer.stopped for episode in episodes])
+        one_update = len(rows) <= self.plan.sizes.update and flags.ppo_epochs == 1 and number > self._warmup_steps
+        experience = Experience(
+            rows=rows,
+            scores=(standard - flags.missing_eos_penalty * unfinished).astype(np.float32),
+            sampled=[episode.answer.log_probs for episode in episodes],
+            old=None if one_update else self.actor.map(rows),
+            reference=self._reference(rows),
+            values=self._values(self.critic, rows) if self.critic else [],
+            kl_coef=self.state["kl_coef"],
+        )
+        return experience, float(standard.std())
+
+    def _learn(self, experience: Experience, number: int) -> dict[str, float]:
+        flags, size = self.flags, self.plan.sizes.update
+        advantages, returns = methods.estimate(experience, flags)
+        generator = np.random.default_rng([flags.seed, number, 1])
+        updates = []
+        for _ in range(flags.ppo_epochs):
+            order = generator.permutation(len(experience.rows))
+            for start in range(0, len(order), size):
+                chosen = sorted(order[start : start + size])  # answers to one prompt stay neighbours, and share it
+                jobs = {}
+                if number > self._warmup_steps:
+                    work = methods.actor_work(experience, advantages, chosen, flags)
+                    jobs[""] = self.actor, [work, *self._pretraining(len(chosen), generator)]
+                if self.critic:
+                    work = methods.critic_work(experience, returns, chosen, flags, self.state["value_units"])
+                    jobs["critic_"] = self.critic, [work]
+                updates.append(self._update(jobs, self.plan.learning_rate_factor(number)))
+        metrics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
+        if experience.old is not None:
+            gaps = np.concatenate(experience.old) - np.concatenate(experience.sampled)
+            metrics["sampler_mismatch"] = float(np.abs(gaps).mean())
+        if "ema" in self.shadows:
+            self.shadows["ema"].follow(flags.ema_decay)
+        return WARMING_UP | metrics
+
+    def _update(self, jobs: dict[str, tuple[Trainer, list[Work]]], rate_factor: float) -> dict[str, float]:
+        if self.flags.align_overflow:
+            results = update_together(list(jobs.values()), rate_factor)
+        else:
+            results = [trainer.update(work, rate_factor) for trainer, work in jobs.values()]
+        return {prefix + name: it for prefix, result in zip(jobs, results, strict=True) for name, it in result.items()}
+
+    def _pretraining(self, count: int, generator: np.random.Generator) -> list[Work]:
+        if (blocks := self.plan.pretraining) is None:
+            return []
+        rows = blocks.take(generator.choice(len(blocks), min(count, len(blocks)), replace=False))
+        return [likelihood(rows, self.flags.unsup_coef, "unsupervised_loss", (Distribution(),))]
+
+    def _reference(self, rows: Sequence[Row]) -> list[Floats]:
+        return reference_log_probs(self.actor, self.runners.get("reference"), rows)
+
+    def _values(self, critic: Trainer, rows: Sequence[Row]) -> list[Floats]:
+        """A critic that was a reward model speaks in its own units, so it is standardised too, once."""
+        outputs = critic.map(rows)
+        if "value_units" not in self.state:
+            everything = np.concatenate(outputs)
+            self.state["value_units"] = [float(everything.mean()), float(everything.std()) or 1.0]
+        shift, scale = self.state["value_units"]
+        return [(output - shift) / scale for output in outputs]
+
+    @property
+    def _warmup_steps(self) -> int:
+        if self.flags.critic_warmup_steps is not None:
+            return self.flags.critic_warmup_steps
+        fresh = self.critic and not self.critic.role.spec.has_scoring_head
+        return min(math.ceil(self.plan.steps / 10), 10, self.plan.steps - 1) if fresh else 0
+
+    def _watch(self, now: dict[str, float], start: dict[str, float], step: int) -> dict[str, str]:
+        found = health.symptoms(now, start, self.flags.kl_warning)
+        for kind, message in found.items():
+            if kind not in self.state["warnings"]:
+                self.state["warnings"][kind] = f"Step {step}: {message}"
+                warn(self.state["warnings"][kind])
+        return found
+
+    def _samples(self, episodes: Sequence[Episode], scores: Scores, number: int) -> list[dict[str, Any]]:
+        samples = [
+            {
+                "prompt": episode.prompt_text,
+                "answer": episode.text,
+                "answer_ids": episode.answer.ids.tolist(),
+                "stopped": episode.answer.stopped,
+                "reward": float(reward),
+            }
+            for episode, reward in zip(episodes[:LOGGED_ROLLOUTS], scores["reward"], strict=False)
+        ]
+        if self.flags.print_answers and number % self.flags.print_answers_interval == 0:
+            for sample in samples:
+                say("--- step {}, reward {reward:.3g}\n{prompt}\n>>> {answer}".format(number, **sample))
+        return samples
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        held_out = self.plan.splits.held_out
+        episodes = self.rollouts(held_out, range(len(held_out)), copies=1, stream=HELD_OUT_STREAM)
+        scores = self.rewards(episodes, step, with_judge=True)
+        rows, kl = [episode.row for episode in episodes], 0.0
+        if step:  # before the first, the actor is the reference
+            kl = float((np.concatenate(self.actor.map(rows)) - np.concatenate(self._reference(rows))).sum() / len(rows))
+        found = {"reward": 0.0, "kl": kl} | means(scores) | health.describe_answers(episodes)
+        outcomes = [
+            {"prompt": episode.prompt_text, "answer": episode.text, "length": len(episode.answer.ids)}
+            | {name: float(scores[name][index]) for name in ("reward", JUDGE) if name in scores}
+            for index, episode in enumerate(episodes)
+        ]
+        self.latest = {"figures": found, "outcomes": outcomes}
+        start = self.state.setdefault("start", self.latest)
+        self.latest["sound"] = not set(self._watch(found, start["figures"], step)) & set(health.DISQUALIFYING)
+        if self.latest["sound"] and found["reward"] >= self.state.get("best", found)["reward"]:
+            self.state["best"] = {"step": step, **found}
+            self.shadows["best"].follow()
+        return found
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        self.actor.export(folder / "actor", self.plan.card())
+        if self.critic:
+            shift, scale = self.state["value_units"]
+            self.critic.export(folder / "critic", self.plan.card(value_shift=shift, value_scale=scale))
+        if "ema" in self.shadows:
+            self.actor.export(folder / "actor_ema", self.plan.card(), self.shadows["ema"].shared)
+        summary = {"algorithm": self.flags.algorithm, "warnings": list(self.state["warnings"].values())}
+        return summary | (self._conclude(folder) if self.latest else {})
+
+    def _conclude(self, folder: Path) -> dict[str, Any]:
+        """Keep the best policy, and give the verdict."""
+        start, best, advice = self.state["start"], self.state["best"], []
+        if best["step"] != self.plan.steps:
+            self.actor.export(folder / "actor_best", self.plan.card(step=best["step"]), self.shadows["best"].shared)
+            reason = "had a higher held-out reward" if self.latest["sound"] else "is the best before it went wrong"
+            advice = [f"Use actor_best/: the policy of step {best['step']} {reason} ({best['reward']:.3g})."]
+        elif distributed.rank() == 0 and not (folder / "actor_best").exists():
+            (folder / "actor_best").symlink_to("actor")
+        found = verdict.compare(start["outcomes"], self.latest["outcomes"])
+        found["text"] = verdict.in_words(found, start["figures"], self.latest["figures"], advice)
+        say("\n".join(found["text"]))
+        if distributed.rank() == 0:
+            pairs = zip(start["outcomes"], self.latest["outcomes"], strict=True)
+            lines = (json.dumps(finite({"before": before, "after": after})) + "\n" for before, after in pairs)
+            (folder / "comparison.jsonl").write_text("".join(lines), encoding="utf-8")
+        return {"verdict": found, "best": best}
