@@ -198,7 +198,7 @@ class TrainFlags(DataFlags):
     data_output_path: Neutral[str | None] = None
     """Where encoded rows are cached. Default: tercet/ in the user's cache folder."""
     preprocessing_num_workers: Neutral[Positive[int | None]] = None
-    """Processes that encode rows. Default: one for each 20,000 rows, up to the number of cores."""
+    """Processes that encode rows. Default: one for each 500 rows, up to the number of cores or 16."""
 
     output_dir: Neutral[str | None] = None
     """Where the model, metrics and checkpoints go. Default: output/STAGE."""

@@ -38,15 +38,17 @@ def plan_judge(spec: ModelSpec, flags: Flags, options: ModelOptions, label: str 
     if not spec.has_scoring_head:
         raise UserError(f"{spec.path} has no trained scoring head, so it cannot give rewards. Train one with step 2.")
     index = _label_index(spec, label)
-    tokenizer = load_hf_tokenizer(spec.path, trust_remote_code=spec.trust_remote_code)
     causal, limit = spec.family == "causal", spec.positions or UNLIMITED
     role = Role(spec, Scorer if causal else Classifier, "classes", None, options, choose_dtype(flags))
-    if not (causal and (spec.card or spec.is_legacy_scorer or tokenizer.chat_template)):
-        limit = limit if causal else min(limit, tokenizer.model_max_length)
-        return Judge(role, index, limit, partial(_as_plain_text, tokenizer, limit, objective, causal))
+    reads_end_token = spec.card or spec.is_legacy_scorer
+    if not reads_end_token:
+        tokenizer = load_hf_tokenizer(spec.path, trust_remote_code=spec.trust_remote_code)
+        if not (causal and tokenizer.chat_template):
+            limit = limit if causal else min(limit, tokenizer.model_max_length)
+            return Judge(role, index, limit, partial(_as_plain_text, tokenizer, limit, objective, causal))
     own_flags = flags if spec.is_legacy_scorer else Flags(trust_remote_code=spec.trust_remote_code)
     contract = settle_contract(spec.path, own_flags, objective if spec.is_legacy_scorer else None)
-    if spec.card or spec.is_legacy_scorer:
+    if reads_end_token:
         role, tail = replace(role, contract=contract), []
     else:
         tail = _after_last_answer(contract)

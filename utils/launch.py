@@ -1,6 +1,7 @@
 """How a command starts and ends: the launcher, messages instead of tracebacks, exit statuses."""
 
 import errno
+import gc
 import os
 import re
 import signal
@@ -59,8 +60,10 @@ def relaunch(flags: TrainFlags, command: str, argv: Sequence[str]) -> None:
 
 def run_command(main: Callable[[Sequence[str]], object]) -> None:
     """Run a command on this process's arguments, and turn what goes wrong into a message and a status."""
+    gc.set_threshold(200_000)  # at the default, collections add seconds to importing torch and transformers
     try:
         main(sys.argv[1:])
+        gc.freeze()  # and one more second to exiting
     except StoppedError as stop:
         say(str(stop))
         sys.exit(stop.status)

@@ -19,10 +19,10 @@ _PINNED_DATE = date(2025, 1, 1)
 
 _CHAT = """
 {%- for message in messages %}
-    {%- set speaker = {'system': 'System', 'assistant': 'Assistant'}.get(message['role'], 'Human') %}
-    {{- ('' if loop.first else '\\n\\n') + speaker + ':' }}
-    {{- ('' if message['content'][:1].isspace() else ' ') + message['content'] }}
-    {{- end_token if message['role'] == 'assistant' else '' }}
+    {%- set role, content = message['role'], message['content'] %}
+    {{- '' if loop.first else '\\n\\n' }}
+    {{- 'Assistant:' if role == 'assistant' else 'System:' if role == 'system' else 'Human:' }}
+    {{- ('' if content[:1] in ' \\n' else ' ') + content + (end_token if role == 'assistant' else '') }}
 {%- endfor %}
 {{- '\\n\\nAssistant:' if add_generation_prompt else '' }}"""
 

@@ -1,6 +1,5 @@
 """Step 3's plan: its models, rewards, prompts and batch sizes, all checked before any weights load."""
 
-import copy
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -99,9 +98,8 @@ def _critic_role(spec: ModelSpec, actor: Role, contract: Contract, flags: RLHFFl
             f"The critic {spec.path} has another tokenizer or end token than the actor {actor.spec.path}, "
             f"but a critic must read the actor's tokens. {advice}"
         )
-    tokenizer = copy.deepcopy(own.tokenizer)
-    tokenizer.chat_template = contract.tokenizer.chat_template
-    critics = replace(contract, tokenizer=tokenizer, new_ids=own.new_ids)
+    own.tokenizer.chat_template = contract.tokenizer.chat_template
+    critics = replace(contract, tokenizer=own.tokenizer, new_ids=own.new_ids)
     separate_pad_token(critics)
     return Role(spec, Critic, "score", critics, flags.model_options("critic_"), actor.dtype)
 

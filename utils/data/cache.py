@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +31,10 @@ from tercet.utils.data.sources import Source
 from tercet.utils.errors import UserError
 from tercet.utils.log import console, say
 
-ROWS_PER_WORKER = 20_000
+ROWS_PER_WORKER = 500
+MOST_WORKERS = 16
+
+Entry = dict[str, Any]
 
 # One entry per training row. A row of the file gives several (ranked answers, long texts), or one without samples.
 FEATURES = Features(
@@ -61,7 +68,7 @@ def encoded(source: Source, contract: Contract, encoding: Encoding, flags: Train
             raise UserError(
                 f"Cannot write the data cache in {root}: {error}. Move it with --data_output_path."
             ) from error
-    return datasets.concatenate_datasets([Dataset.from_file(str(file)) for file in sorted(entry.glob("*.arrow"))])
+    return Dataset.from_file(str(entry / "rows.arrow"))
 
 
 def short_hash(data: bytes) -> int:
@@ -93,21 +100,20 @@ def _build(entry: Path, source: Source, encoder: RowEncoder, flags: TrainFlags) 
             raw = Dataset.from_generator(records, features, cache_dir=scratch, fingerprint=entry.name)
         except DatasetGenerationError as error:
             raise error.__cause__ or error from None
-        workers = flags.preprocessing_num_workers or min(len(raw) // ROWS_PER_WORKER, os.cpu_count() or 1, 32)
+        workers = flags.preprocessing_num_workers or min(len(raw) // ROWS_PER_WORKER, os.cpu_count() or 1, MOST_WORKERS)
         built = Path(scratch) / "rows"
         built.mkdir()
-        raw.map(
-            _encode_batch,
-            fn_kwargs={"encoder": encoder},
-            input_columns="json",
-            remove_columns="json",
-            batched=True,
-            features=FEATURES,
-            num_proc=workers if workers > 1 else None,
-            cache_file_name=str(built / "rows.arrow"),
-            new_fingerprint=entry.name,
-            desc="Encoding",
-        )
+        with _encoding(encoder, workers) as encode:
+            raw.map(
+                lambda texts: _columns(encode(texts)),
+                input_columns="json",
+                remove_columns="json",
+                batched=True,
+                features=FEATURES,
+                cache_file_name=str(built / "rows.arrow"),
+                new_fingerprint=entry.name,
+                desc="Encoding",
+            )
         try:
             built.rename(entry)
         except OSError:
@@ -116,12 +122,30 @@ def _build(entry: Path, source: Source, encoder: RowEncoder, flags: TrainFlags) 
             shutil.rmtree(built)
 
 
-def _encode_batch(texts: list[str], encoder: RowEncoder) -> dict[str, list[Any]]:
-    entries = [entry for text in texts for entry in _entries(text, encoder)]
+@contextmanager
+def _encoding(encoder: RowEncoder, workers: int) -> Iterator[Callable[[list[str]], Iterable[list[Entry]]]]:
+    """Forked workers inherit the encoder. Those of `Dataset.map` would each take a second to unpickle it."""
+    if workers < 2:
+        yield lambda texts: (list(_entries(text, encoder)) for text in texts)
+        return
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with multiprocessing.get_context("fork").Pool(workers, _inherited.append, [encoder]) as pool:
+        yield partial(pool.map, _entries_in_worker)
+
+
+_inherited: list[RowEncoder] = []  # filled only in workers
+
+
+def _entries_in_worker(text: str) -> list[Entry]:
+    return list(_entries(text, _inherited[0]))
+
+
+def _columns(rows: Iterable[list[Entry]]) -> dict[str, list[Any]]:
+    entries = list(chain.from_iterable(rows))
     return {name: [entry[name] for entry in entries] for name in FEATURES}
 
 
-def _entries(text: str, encoder: RowEncoder) -> Iterator[dict[str, Any]]:
+def _entries(text: str, encoder: RowEncoder) -> Iterator[Entry]:
     record = Record.from_json(text)
     rows: list[Row]
     try:

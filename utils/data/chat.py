@@ -30,7 +30,7 @@ class TooLongError(UnusableError):
 class ChatEncoder:
     def __init__(self, contract: Contract, limit: int) -> None:
         self.contract, self.limit = contract, limit
-        self.control = ControlTokens(contract.tokenizer, {contract.end_token, *contract.template.markers})
+        self.control = ControlTokens(contract.tokenizer, contract.end_token, contract.template.markers)
         self._end_markers = tuple({contract.end_token, contract.tokenizer.eos_token or DEFAULT_EOT, DEFAULT_EOT})
         self._bos = contract.tokenizer.bos_token_id
         self._placeholder = secrets.token_hex(12)
@@ -138,7 +138,7 @@ class ChatEncoder:
             for index, message in enumerate(messages)
             if index >= max(first, 1) and message["role"] == "assistant" and message.get("weight", 1) != 0
         ]
-        stops = np.flatnonzero(np.isin(ids, self.contract.stop_ids))
+        stops = np.flatnonzero((np.array(ids)[:, None] == self.contract.stop_ids).any(1))
         for before in self.control.encode([self._text_before(messages, index, tools, text) for index in turns]):
             start = max(common_prefix(before, ids), 1)
             later = stops[stops >= start]

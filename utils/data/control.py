@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from tokenizers import AddedToken
@@ -16,10 +17,14 @@ from tokenizers import Tokenizer as Backend
 
 from tercet.utils.tokenizer import Tokenizer
 
+REMEMBERED_STRETCHES = 256
+
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
-        control = {*markers, *tokenizer.all_special_tokens}
+    def __init__(self, tokenizer: Tokenizer, end_token: str, markers: Iterable[str]) -> None:
+        self._end = end_token
+        self._known: dict[str, list[int]] = {}
+        control = {end_token, *markers, *tokenizer.all_special_tokens}
         added = tokenizer.added_tokens_decoder
         self._tokens = {id_: token for id_, token in added.items() if token.special or token.content in control}
         self._ids = {token.content: id_ for id_, token in self._tokens.items()}
@@ -43,14 +48,31 @@ class ControlTokens:
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids for rendered texts, in which escaped spellings are ordinary text."""
-        if not any(self._secret in text for text in texts):
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return [self._encode_escaped(text) for text in texts]
+        """Ids for rendered texts, in which escaped spellings are ordinary text.
+
+        A conversation is encoded again and again: as prefixes, cut shorter, with another answer. No token reaches
+        across an end token, so the stretches between those are encoded once, each with the end tokens around it.
+        """
+        if len(self._known) > REMEMBERED_STRETCHES:
+            self._known.clear()
+        split = [self._stretches(text) for text in texts]
+        new = list({stretch for stretches in split for stretch in stretches} - self._known.keys())
+        if any(self._secret in stretch for stretch in new):
+            self._known |= {stretch: self._encode_escaped(stretch) for stretch in new}
+        elif new:
+            encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
+            self._known |= {stretch: encoding.ids for stretch, encoding in zip(new, encodings, strict=True)}
+        return [
+            list(chain(self._known[first], *(self._known[stretch][1:] for stretch in later))) for first, *later in split
+        ]
 
     def encode_text(self, text: str) -> list[int]:
         """Ids for a user's text alone."""
         return self.encode([self.escape(text)])[0]
+
+    def _stretches(self, text: str) -> list[str]:
+        parts = text.split(self._end)
+        return [self._end * (at > 0) + part + self._end * (at < len(parts) - 1) for at, part in enumerate(parts)]
 
     def _broken(self, match: re.Match[str]) -> str:
         return match[0][0] + self._secret + match[0][1:] if len(match[0]) > 1 else match[0]

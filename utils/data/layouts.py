@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from tercet.utils.data.conversation import (
@@ -53,8 +54,8 @@ def preference_pair(fields: Fields) -> Conversation | None:
     sides = [_turns(value, name, "assistant") for value, name in zip(values, names, strict=True)]
     if any(side and side[0]["role"] in ("system", "user") for side in sides):
         chosen, rejected = sides
-        shared = min(len(os.path.commonprefix(sides)), len(rejected) - 1) if rejected else len(chosen)  # type: ignore[arg-type]
-        shared = max(min(shared, len(chosen) - 1), 0)
+        both = zip(chosen[:-1], (rejected or chosen)[:-1], strict=False)
+        shared = len(list(takewhile(lambda turns: turns[0] == turns[1], both)))
         conversation = Conversation(chosen[:shared], listed=holds_messages(values[0]))
         sides = [side[shared:] for side in sides]
     elif _prompt(fields) is None and all(isinstance(value, str) for value in values):

@@ -88,6 +88,8 @@ def load_splits(flags: TrainFlags, contract: Contract, encoding: Encoding, whole
     training, evaluation = _joined(train), _joined(held_out)
     if not training:
         raise UserError("No rows are left to train on. Add data, or change --data_split or --eval_fraction.")
+    if encoding.kind == "prompts":  # several pairs may share a prompt, which should count once
+        evaluation = evaluation.subset(np.sort(np.unique(evaluation.values("prompt"), return_index=True)[1]))
     if len(evaluation) > flags.max_eval_rows:
         evaluation = evaluation.subset(np.sort(np.argsort(evaluation.values("digest"))[: flags.max_eval_rows]))
     return Splits(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,53 +10,51 @@ from torch import Tensor, nn
 
 from tercet.utils import distributed
 
-os.environ.setdefault("DS_ACCELERATOR", distributed.device().type)  # spares its search, and its warning on stdout
-
-import deepspeed
-from deepspeed.utils import (
-    safe_get_full_fp32_param,
-    safe_get_full_optimizer_state,
-    safe_set_full_fp32_param,
-    safe_set_full_optimizer_state,
-)
-
-deepspeed.utils.logger.setLevel(logging.ERROR)
-# On a CPU the first engine would compile this op, and a build that is killed leaves a lock that hangs the next start.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@cache
+def _deepspeed() -> Any:
+    """Imported on first use, since that takes seconds and a dry run does without."""
+    os.environ.setdefault("DS_ACCELERATOR", distributed.device().type)  # spares its search, and a warning on stdout
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU the first engine would compile this op. A build that is killed leaves a lock that hangs the next start.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
 
 
 def initialize(network: nn.Module, config: dict[str, Any], optimizer: Any = None) -> Any:
     """An engine around a network that is still on the CPU."""
-    deepspeed.init_distributed(dist_init_required=False)
+    _deepspeed().init_distributed(dist_init_required=False)
     if config["zero_optimization"]["stage"] == 3:
         # Shards one tensor at a time. The engine would first move the whole model to the GPU.
-        deepspeed.zero.Init(module=network, config_dict_or_path=config)
+        _deepspeed().zero.Init(module=network, config_dict_or_path=config)
         for module in network.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(distributed.device()))
-    return deepspeed.initialize(model=network, optimizer=optimizer, config=config, dist_init_required=False)[0]
+    return _deepspeed().initialize(model=network, optimizer=optimizer, config=config, dist_init_required=False)[0]
 
 
 def validate(config: dict[str, Any]) -> None:
-    deepspeed.DeepSpeedConfig(config | {"train_batch_size": None})
+    _deepspeed().DeepSpeedConfig(config | {"train_batch_size": None})
 
 
 def supports(dtype: torch.dtype) -> bool:
-    return dtype != torch.float16 or deepspeed.get_accelerator().is_fp16_supported()
+    return dtype != torch.float16 or _deepspeed().get_accelerator().is_fp16_supported()
 
 
 def cpu_adam(groups: list[dict[str, Any]], **settings: Any) -> Any:
     """DeepSpeed's own AdamW, which NVMe offload needs. It is compiled on first use."""
-    return deepspeed.ops.adam.DeepSpeedCPUAdam(groups, adamw_mode=True, **settings)
+    return _deepspeed().ops.adam.DeepSpeedCPUAdam(groups, adamw_mode=True, **settings)
 
 
 def whole(weight: nn.Parameter) -> Tensor:
     """A weight in full, also under ZeRO-3, where all ranks must call this together."""
     if not hasattr(weight, "ds_id"):
         return weight.detach()
-    with deepspeed.zero.GatheredParameters(weight):
+    with _deepspeed().zero.GatheredParameters(weight):
         return weight.detach().clone()
 
 
@@ -75,13 +74,13 @@ class OptimizerState:
             master = self._masters.get(weight, weight)
             moments = self._adam.state.get(master, {})
             return {"weight": master.detach()} | {name: moments[name] for name in MOMENTS if name in moments}
-        moments = {name: safe_get_full_optimizer_state(weight, name) for name in MOMENTS if stepped}
-        return {"weight": safe_get_full_fp32_param(weight)} | moments
+        moments = {name: _deepspeed().utils.safe_get_full_optimizer_state(weight, name) for name in MOMENTS if stepped}
+        return {"weight": _deepspeed().utils.safe_get_full_fp32_param(weight)} | moments
 
     @torch.no_grad()
     def set(self, weight: nn.Parameter, state: dict[str, Tensor]) -> None:
         """The optimizer must have taken a step, so that its moments exist."""
-        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+        with _deepspeed().zero.GatheredParameters(weight, modifier_rank=0):
             weight.copy_(state["weight"])
         moments = {name: state[name] for name in MOMENTS if name in state}
         if self._unsharded:
@@ -90,9 +89,9 @@ class OptimizerState:
             for name, moment in moments.items():
                 self._adam.state[master][name].copy_(moment)
         else:
-            safe_set_full_fp32_param(weight, state["weight"])
+            _deepspeed().utils.safe_set_full_fp32_param(weight, state["weight"])
             for name, moment in moments.items():
-                safe_set_full_optimizer_state(weight, moment, name)
+                _deepspeed().utils.safe_set_full_optimizer_state(weight, moment, name)
 
     def set_step_count(self, count: int) -> None:
         for state in self._adam.state.values():

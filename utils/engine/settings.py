@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tercet.utils.config import TrainFlags
+from tercet.utils.engine import backend
 from tercet.utils.engine.role import Role
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_json
@@ -106,8 +107,6 @@ def check_settings(role: Role, flags: TrainFlags) -> None:
     settings = deepspeed_settings(role, flags)
     if flags.deepspeed_config is None and role.dtype != torch.float16:
         return
-    from tercet.utils.engine import backend  # slow to import, and a dry run mostly does without
-
     if not flags.dry_run and not backend.supports(role.dtype):
         raise UserError("DeepSpeed has no fp16 on this device. Use --dtype bf16 or fp32.")
     try:
