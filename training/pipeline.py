@@ -126,12 +126,13 @@ def _check(stages: Stages) -> None:
         for name, value in inherited.items():
             if name != "objective" and getattr(flags, name) and getattr(flags, name) != value:
                 raise UserError(f"--{name} differs between sft and {flags.stage}. Set it once, for all stages.")
-        return replace(flags, **inherited | ({"objective": flags.objective} if flags.objective else {}))
+        return replace(replace(flags, **inherited), objective=flags.objective or inherited.get("objective"))
 
     if reward := stages.reward:
         if reward.model_name_or_path == sft.folder:
-            start = {"model_name_or_path": sft.model_name_or_path, "from_scratch": sft.from_scratch}
-            reward = replace(inheriting(reward), **start)  # type: ignore[arg-type]
+            reward = replace(
+                inheriting(reward), model_name_or_path=sft.model_name_or_path, from_scratch=sft.from_scratch
+            )
         plans.append(step2.make_plan(reward))
         scorer = plans[-1].roles["model"].spec
         config = copy.deepcopy(scorer.config)

@@ -307,7 +307,7 @@ class OneModelFlags(TrainFlags):
     max_seq_len: Neutral[Positive[int | None]] = None
     """Most tokens in a row. Default: 2048, or the model's positions if fewer."""
     per_device_train_batch_size: Neutral[Positive[int]] = 16
-    """Rows (pairs, for preferences) on each device in a micro-batch."""
+    """Rows on each device in a micro-batch."""
     learning_rate: NonNegative[float] = 1e-5
     """The peak learning rate."""
     weight_decay: NonNegative[float] = 0.0

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tercet.utils.errors import StoppedError
+
 T = TypeVar("T")
 
 # Ranks wait this long for one that is loading, encoding or saving. A dead rank is noticed at once, by the watchdog.
@@ -45,7 +47,7 @@ def start() -> None:
     if "RANK" in os.environ:
         dist.init_process_group(backend, timeout=PATIENCE)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
 
 def gather(value: T) -> list[T]:
@@ -91,9 +93,16 @@ def watchdog() -> Iterator[None]:
             os.write(2, f"error on rank {rank()}: rank {previous} has stopped. Its log shows why.\n".encode())
             os._exit(1)
 
+    def leave() -> None:
+        dist.send(torch.zeros(1), following, ring)
+        watcher.join()
+        barrier()
+
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    yield
-    dist.send(torch.zeros(1), following, ring)
-    watcher.join()
-    barrier()
+    try:
+        yield
+    except StoppedError:  # all ranks stop together
+        leave()
+        raise
+    leave()

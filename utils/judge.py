@@ -95,7 +95,6 @@ def _as_plain_text(
     prompt, reply = ("\n\n".join(message["content"] for message in part) for part in (conversation.prompt, answer))
     texts = [prompt + reply] if objective == "text" else [f"{prompt}\n\n{reply}"] if causal else [prompt, reply]
     tokenizer.truncation_side = "left"
-    encoded = tokenizer(
-        *texts, truncation=True, max_length=limit, split_special_tokens=True, return_token_type_ids=True
-    )
-    return Sample(np.array(encoded["input_ids"]), np.array(encoded["token_type_ids"], dtype=bool))
+    settings = {"truncation": True, "max_length": limit, "split_special_tokens": True, "return_token_type_ids": True}
+    encoded = tokenizer(*([text] for text in texts), **settings)  # as a batch, or an empty answer would be no pair
+    return Sample(np.array(encoded["input_ids"][0]), np.array(encoded["token_type_ids"][0], dtype=bool))

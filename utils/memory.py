@@ -38,7 +38,7 @@ def estimate(plan: Plan[Any]) -> dict[str, float]:
     }
     if plan.cache_slots:
         actor = plan.roles["actor"]
-        parts["generation"] = plan.cache_slots * row_tokens * _cache_per_token(actor)
+        parts["generation"] = plan.cache_slots * row_tokens * cache_per_token(actor)
         if actor.options.zero_stage == 3 and gathers_actor(plan):
             parts["generation"] += actor.census.total * actor.dtype.itemsize
         if plan.flags.enable_ema and not plan.flags.offload_reference_model:
@@ -115,7 +115,7 @@ def _training(role: Role, ranks: int, tokens: float) -> float:
     return gradients + max(activations + logits, upcast)
 
 
-def _cache_per_token(role: Role) -> float:
+def cache_per_token(role: Role) -> float:
     config = role.spec.config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

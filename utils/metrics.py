@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,8 @@ class Journal:
 
     def record(self, step: int, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
         self.plot(step, metrics)
-        for name, rows in zip(LOGS, ([metrics], rollouts), strict=True):
+        lines: list[Sequence[Mapping[str, Any]]] = [[metrics], rollouts]
+        for name, rows in zip(LOGS, lines, strict=True):
             if rows and self._board:
                 with (self._folder / name).open("a", encoding="utf-8") as log:
                     log.writelines(json.dumps(finite({"step": step, **row})) + "\n" for row in rows)

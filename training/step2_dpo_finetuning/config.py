@@ -11,6 +11,8 @@ class DPOFlags(OneModelFlags):
 
     stage = "dpo"
 
+    per_device_train_batch_size: Neutral[Positive[int]] = 8
+    """Pairs on each device in a micro-batch."""
     learning_rate: NonNegative[float] = 1e-6
     """The peak learning rate."""
     lora_learning_rate: NonNegative[float] = 1e-5

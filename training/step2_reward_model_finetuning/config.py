@@ -12,6 +12,8 @@ class RewardFlags(OneModelFlags):
 
     stage = "reward"
 
+    per_device_train_batch_size: Neutral[Positive[int]] = 8
+    """Pairs on each device in a micro-batch."""
     center_rewards_coefficient: NonNegative[float] = 0.01
     """Weight of the loss term that keeps scores near zero."""
     eval_iters: Neutral[Positive[int | None]] = None

@@ -101,13 +101,13 @@ def _critic_role(spec: ModelSpec, actor: Role, contract: Contract, flags: RLHFFl
     own.tokenizer.chat_template = contract.tokenizer.chat_template
     critics = replace(contract, tokenizer=own.tokenizer, new_ids=own.new_ids)
     separate_pad_token(critics)
-    return Role(spec, Critic, "score", critics, flags.model_options("critic_"), actor.dtype)
+    return Role(spec, Critic, "value", critics, flags.model_options("critic_"), actor.dtype)
 
 
 def _named(models: list[Judge], flags: RLHFFlags) -> dict[str, Judge | RewardFunction]:
-    functions = [RewardFunction(entry) for entry in flags.reward_function]
+    rewards: list[Judge | RewardFunction] = [*models, *map(RewardFunction, flags.reward_function)]
     scorers: dict[str, Judge | RewardFunction] = {}
-    for scorer in (*models, *functions):
+    for scorer in rewards:
         name = "reward/" + (scorer.name if isinstance(scorer, RewardFunction) else "model")
         scorers[f"{name}_{len(scorers) + 1}" if name in scorers else name] = scorer
     return scorers

@@ -47,17 +47,15 @@ class Rewards:
             else:
                 scores[name] = _from_function(scorer, episodes, step, group)
         parts = np.array([weight * scores[name] for name, weight in self.weights.items()])
-        for episode, unscored in zip(episodes, np.isnan(parts).all(0), strict=True):
-            if unscored:
-                raise UserError(f"Every reward function returned None for {episode.record.place}.")
+        if unscored := np.flatnonzero(np.isnan(parts).all(0)).tolist():
+            raise UserError(f"Every reward function returned None for {episodes[unscored[0]].record.place}.")
         return {"reward": np.nansum(parts, 0)} | scores
 
     def _from_model(self, name: str, judge: Judge, episodes: Sequence[Episode]) -> Scores:
         encode = self._actors_ids if name in self._reads_actors_ids else _encoded_anew
         logits = np.array(self.runners[name].map([(encode(judge, it),) for it in episodes]), dtype=np.float64)
-        for episode, finite in zip(episodes, np.isfinite(logits).all(1), strict=True):
-            if not finite:
-                raise UserError(f"{judge.role.spec.path} gave no finite score for {episode.record.place}.")
+        if broken := np.flatnonzero(~np.isfinite(logits).all(1)).tolist():
+            raise UserError(f"{judge.role.spec.path} gave no finite score for {episodes[broken[0]].record.place}.")
         scores = {name: logits[:, judge.label]}
         if logits.shape[1] > 1:
             scores[f"{name}/probability"] = torch.from_numpy(logits).softmax(1)[:, judge.label].numpy()
@@ -77,7 +75,9 @@ def _encoded_anew(judge: Judge, episode: Episode) -> Sample:
 def _from_function(function: RewardFunction, episodes: Sequence[Episode], step: int, group: int) -> NDArray[np.float64]:
     """Each rank scores a run of whole groups."""
     mine = np.array_split(np.arange(len(episodes)).reshape(-1, group), distributed.world_size())[distributed.rank()]
-    cases = [(it.record, it.text, it.answer.ids.tolist()) for it in (episodes[index] for index in mine.ravel())]
+    cases = [
+        (it.record, it.text, it.answer.ids.tolist()) for it in (episodes[index] for index in mine.ravel().tolist())
+    ]
     return np.concatenate(distributed.gather(function(cases, step) if cases else []))
 
 

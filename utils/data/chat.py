@@ -123,8 +123,8 @@ class ChatEncoder:
 
     def _through_last_answer(self, messages: list[Message], tools: list[Any]) -> str:
         text, end = self.contract.template.render(messages, tools), self.contract.end_token
-        head, found, tail = text.rpartition(end)
-        if not found or (messages[-1]["content"].strip() and messages[-1]["content"].strip() in tail.strip()[1:-1]):
+        head, found, _ = text.rpartition(end)
+        if not found:
             raise RefusedError("it does not close the last answer with the end token")
         while head.rstrip().endswith(end):  # some templates add EOS after the turn's own
             head = head.rstrip().removesuffix(end)
@@ -159,7 +159,8 @@ class ChatEncoder:
         unmasked = np.flatnonzero(~sample.mask)
         if answered and kept + excess > unmasked[-1]:
             raise TooLongError
-        ids, mask = (np.delete(values, slice(kept, kept + excess)) for values in (sample.ids, sample.mask))
+        staying = np.r_[:kept, kept + excess : len(sample)]
+        ids, mask = sample.ids[staying], sample.mask[staying]
         mask[0] = False
         return Sample(ids, mask)
 

@@ -24,7 +24,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, end_token: str, markers: Iterable[str]) -> None:
         self._end = end_token
         self._known: dict[str, list[int]] = {}
-        control = {end_token, *markers, *tokenizer.all_special_tokens}
+        control = {"<s>", "</s>", end_token, *markers, *tokenizer.all_special_tokens}
         added = tokenizer.added_tokens_decoder
         self._tokens = {id_: token for id_, token in added.items() if token.special or token.content in control}
         self._ids = {token.content: id_ for id_, token in self._tokens.items()}
@@ -105,4 +105,5 @@ class ControlTokens:
                 for id_, token in self._tokens.items()
             ]
         )
-        return backend, {backend.token_to_id(self._alias(id_)): id_ for id_ in self._tokens}
+        vocabulary = backend.get_vocab()
+        return backend, {vocabulary[self._alias(id_)]: id_ for id_ in self._tokens}

@@ -31,7 +31,7 @@ def open_source(entry: str, held_out: bool = False) -> Source:
     """Find an entry's rows. With `held_out`, a data set that has several splits gives its evaluation split."""
     if entry == JSONFILE:
         path = Path("data/eval.json" if held_out else "data/train.json")
-        return replace(open_source(str(path)), named=JSONFILE)
+        return replace(open_source(str(path)), name=f"{JSONFILE}:eval" if held_out else JSONFILE, named=JSONFILE)
     path = Path(entry).expanduser()
     named = next((name for name in NAMED if name in entry), None)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():

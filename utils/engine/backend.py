@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tercet.utils import distributed
+from tercet.utils.models.networks import Network
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -19,18 +21,22 @@ def _deepspeed() -> Any:
     os.environ.setdefault("DS_ACCELERATOR", distributed.device().type)  # spares its search, and a warning on stdout
     import deepspeed
 
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU the first engine would compile this op. A build that is killed leaves a lock that hangs the next start.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
 
 
-def initialize(network: nn.Module, config: dict[str, Any], optimizer: Any = None) -> Any:
+def initialize(network: Network, config: dict[str, Any], optimizer: Any = None) -> Any:
     """An engine around a network that is still on the CPU."""
     _deepspeed().init_distributed(dist_init_required=False)
     if config["zero_optimization"]["stage"] == 3:
         # Shards one tensor at a time. The engine would first move the whole model to the GPU.
         _deepspeed().zero.Init(module=network, config_dict_or_path=config)
+        for layer in network.adapter.token_layers if network.adapter else ():
+            for weight in layer.parameters():  # it reads its children's weights without calling them
+                _deepspeed().zero.register_external_parameter(layer, weight)
         for module in network.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(distributed.device()))
@@ -65,6 +71,8 @@ class OptimizerState:
         self._wrapper, self._adam = engine.optimizer, optimizer
         self._unsharded = engine.zero_optimization_stage() == 0
         self._masters: dict[Tensor, Tensor] = {}
+        self._linked = engine.zero_optimization_stage() not in (1, 2)
+        self.set_step_count(0)  # the half-precision wrapper has taken a step, to make the moments
         if self._unsharded and self._wrapper is not optimizer:  # half precision without ZeRO
             for halves, masters in zip(self._wrapper.fp16_groups, self._wrapper.fp32_groups, strict=True):
                 self._masters |= zip(halves, masters, strict=True)
@@ -74,6 +82,8 @@ class OptimizerState:
             master = self._masters.get(weight, weight)
             moments = self._adam.state.get(master, {})
             return {"weight": master.detach()} | {name: moments[name] for name in MOMENTS if name in moments}
+        if stepped:
+            self._link()
         moments = {name: _deepspeed().utils.safe_get_full_optimizer_state(weight, name) for name in MOMENTS if stepped}
         return {"weight": _deepspeed().utils.safe_get_full_fp32_param(weight)} | moments
 
@@ -89,6 +99,7 @@ class OptimizerState:
             for name, moment in moments.items():
                 self._adam.state[master][name].copy_(moment)
         else:
+            self._link()
             _deepspeed().utils.safe_set_full_fp32_param(weight, state["weight"])
             for name, moment in moments.items():
                 _deepspeed().utils.safe_set_full_optimizer_state(weight, moment, name)
@@ -105,6 +116,13 @@ class OptimizerState:
     def loss_scaler(self, values: dict[str, float]) -> None:
         fields = self._scaler_fields()
         fields.update({name: value for name, value in values.items() if name in fields})
+
+    def _link(self) -> None:
+        """ZeRO 1 and 2 look for the moments once, after stepping only the first group, and so miss the others."""
+        if not self._linked:
+            self._wrapper._hp_optimizer_states_linked = False
+            self._wrapper._lazy_init_hp_params_optimizer_state()
+            self._linked = True
 
     def _scaler_fields(self) -> dict[str, Any]:
         scaler = getattr(self._wrapper, "loss_scaler", None) or getattr(self._wrapper, "loss_scale_config", None)

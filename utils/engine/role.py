@@ -41,7 +41,8 @@ class Role:
         if self.options.lora_dim and self.contract:
             network.adapter = add_adapters(model, self.options, self.contract)
         if self.options.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
+            enable()
             model.disable_input_require_grads()  # only the reentrant kind needs it
         return network.eval() if self.options.trained else network.eval().requires_grad_(False)
 

@@ -68,7 +68,7 @@ class Trainer(Runner):
             {"params": [it for it in self.weights.values() if it.ndim <= 1], "weight_decay": 0.0},
         ]
         settings = deepspeed_settings(self.role, self.flags)
-        adam = {"lr": self.peak_rate, "betas": self.flags.adam_betas, "eps": self.flags.adam_epsilon}
+        adam = {"lr": 0.0, "betas": self.flags.adam_betas, "eps": self.flags.adam_epsilon}
         on_nvme = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "nvme"
         groups = [group for group in groups if group["params"]]
         self._adam = backend.cpu_adam(groups, **adam) if on_nvme else torch.optim.AdamW(groups, fused=True, **adam)  # type: ignore[arg-type]

@@ -18,7 +18,8 @@ from tercet.utils.errors import UserError, first_line
 from tercet.utils.models.legacy import legacy_scorer_weights
 from tercet.utils.models.spec import ModelSpec
 
-Head = Literal["language", "score", "classes"]  # `score` has one output, and is made if the model lacks it
+Head = Literal["language", "score", "value", "classes"]
+ONE_OUTPUT = ("score", "value")  # these heads are made if the model lacks them
 
 
 def choose_dtype(flags: Flags) -> torch.dtype:
@@ -35,10 +36,12 @@ def load_model(spec: ModelSpec, head: Head, dtype: torch.dtype, contract: Contra
     transformers.logging.set_verbosity_error()  # its loading report is checked below
     transformers.logging.disable_progress_bar()
     model = build_model(spec, head, dropout, dtype) if spec.from_scratch else _pretrained(spec, head, dtype, dropout)
-    if head == "score" and not hasattr(model, "score"):
+    if head in ONE_OUTPUT and not hasattr(model, "score"):
         raise UserError(f"{spec.path} has no single linear scoring layer, which a reward model or critic needs.")
-    if head == "score" and not spec.has_scoring_head:
-        torch.nn.init.zeros_(model.score.weight)
+    if head in ONE_OUTPUT and not spec.has_scoring_head:
+        # From zero a reward model learns slowly, as the body gets no signal. A critic's noise would reach the actor.
+        deviation = (model.score.in_features + 1) ** -0.5 if head == "score" else 0.0
+        torch.nn.init.normal_(model.score.weight, std=deviation)
     if contract is not None:
         _fit_embeddings(model, contract, spec.from_scratch)
     return model.eval()
@@ -61,7 +64,7 @@ def _auto_class(spec: ModelSpec, head: Head) -> Any:
 
 def _configured(spec: ModelSpec, head: Head, dropout: float) -> Any:
     config = copy.deepcopy(spec.config)
-    if head == "score" or spec.is_legacy_scorer:
+    if head in ONE_OUTPUT or spec.is_legacy_scorer:
         config.num_labels = 1
     # Through the config, because some models apply dropout as a function and have no module to switch off.
     for part in (config, config.get_text_config()):
@@ -85,7 +88,7 @@ def _pretrained(spec: ModelSpec, head: Head, dtype: torch.dtype, dropout: float)
             )
     except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot load the weights of {spec.path}: {first_line(error)}") from error
-    fresh = {"score.weight"} if head == "score" and not spec.has_scoring_head else set()
+    fresh = {"score.weight"} if head in ONE_OUTPUT and not spec.has_scoring_head else set()
     unloaded = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])} - fresh)
     if unloaded:
         raise UserError(

@@ -24,12 +24,17 @@ class Adapter:
     def disabled(self) -> AbstractContextManager[None]:
         return self.wrapper.disable_adapter()
 
+    @property
+    def token_layers(self) -> list[Any]:
+        """The embedding and output layers in which the end token's row is trained."""
+        from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+        return [layer for layer in self.wrapper.modules() if isinstance(layer, TrainableTokensLayer)]
+
     @contextmanager
     def token_rows_merged(self) -> Iterator[None]:
         """For decoding: unmerged, peft would copy the whole embedding table for every token."""
-        from peft.tuners.trainable_tokens import TrainableTokensLayer
-
-        layers = [layer for layer in self.wrapper.modules() if isinstance(layer, TrainableTokensLayer)]
+        layers = self.token_layers
         tables = [layer.base_layer.weight.data for layer in layers]
         for layer in layers:
             layer.merge()

@@ -1,0 +1,103 @@
+"""Kills each stage with SIGKILL at random moments, runs it again, and compares it with an unbroken run.
+
+    PYTHONPATH=. .venv/bin/python tests/cluster/kill_check.py --kills 20
+
+A third of the kills come during a save, and a third during the final export.
+Each run is a fork of this process, which spares it the imports.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from tercet.training.cli import COMMANDS
+from tests.support import make_assets, metrics, same_weights, stage_flags, summary, tercet
+
+STEPS = 5
+SIGNS = {
+    "anywhere": ["."],
+    "save": ["checkpoints/.partial"],
+    "export": ["config.json", "actor"],
+}
+
+
+def start(function, *arguments, **flags):
+    def quietly():
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+        function(*arguments, **flags)
+
+    process = multiprocessing.get_context("fork").Process(target=quietly)
+    process.start()
+    return process
+
+
+def finish(function, *arguments, **flags):
+    began = time.monotonic()
+    process = start(function, *arguments, **flags)
+    process.join()
+    assert process.exitcode == 0, (arguments, flags)
+    return time.monotonic() - began
+
+
+def state_of(folder):
+    if (folder / "summary.json").exists():
+        return "finished"
+    return next(
+        (moment for moment in ("export", "save") if any((folder / it).exists() for it in SIGNS[moment])), "elsewhere"
+    )
+
+
+def check(stage, assets, kills, generator):
+    def flags(name, zero_stage):
+        sharding = dict.fromkeys(
+            ["actor_zero_stage", "critic_zero_stage"] if stage == "rlhf" else ["zero_stage"], zero_stage
+        )
+        extra = {"enable_ema": True, "kl_target": 1, "eval_interval": 2} if stage == "rlhf" else {}
+        return stage_flags(
+            stage, assets, output_dir=assets / f"{stage}-{name}", max_steps=STEPS, save_steps=2, **sharding | extra
+        )
+
+    seconds = {it: finish(tercet, stage, **flags(f"unbroken-{it}", it)) for it in range(min(kills, 4))}
+    landed = Counter()
+    for kill in range(kills):
+        moment, zero_stage = list(SIGNS)[kill % 3], kill % 4
+        folder, unbroken = assets / f"{stage}-{kill}", assets / f"{stage}-unbroken-{zero_stage}"
+        process = start(tercet, stage, **flags(kill, zero_stage))
+        if moment == "save" and generator.random() < 0.5:  # the second save, with a checkpoint to fall back on
+            while process.is_alive() and not (folder / "checkpoints/step-2").exists():
+                time.sleep(0.001)
+        while process.is_alive() and not any((folder / sign).exists() for sign in SIGNS[moment]):
+            time.sleep(0.001)
+        time.sleep(generator.uniform(0, 0.5 * seconds[zero_stage] if moment == "anywhere" else 0.01))
+        process.kill()
+        process.join()
+        landed[state_of(folder)] += 1
+        finish(tercet, stage, **flags(kill, zero_stage))
+        assert same_weights(folder, unbroken), folder
+        assert metrics(folder, "step") == list(range(1, STEPS + 1)), folder
+        assert summary(folder)["after"] == summary(unbroken)["after"], folder
+    print(f"{stage}: bit-identical after {kills} kills {dict(landed)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=20)
+    torch.set_num_threads(1)
+    for module in ("deepspeed", "torch.utils.tensorboard", "transformers.models.llama.modeling_llama"):
+        import_module(module)
+    for stage in ("sft", "reward", "rlhf"):
+        import_module(f"tercet.training.{COMMANDS[stage][0].replace('main', 'train')}")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        finish(make_assets, scratch)
+        for stage in ("sft", "reward", "rlhf"):
+            check(stage, Path(scratch), parser.parse_args().kills, random.Random(0))

@@ -1,0 +1,82 @@
+import os
+import tempfile
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+from tests import support
+
+settings.register_profile("tercet", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("tercet")
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_cache():
+    """Set after the hub client has read the variable, so downloaded models stay where they are."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        from huggingface_hub.constants import HF_HOME
+
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    return support.make_assets(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return support.save_model(tmp_path_factory.mktemp("base"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def opt(tmp_path_factory):
+    """A small random OPT with OPT's real vocabulary and embedding rows."""
+    ends = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "</s>")
+    files = support.real_data("tokenizers/opt")
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained(files, pad_token="<pad>", add_bos_token=True, **ends)
+    return support.save_model(
+        tmp_path_factory.mktemp("opt"), "opt", tokenizer, vocab_size=50272, max_position_embeddings=2048
+    )
+
+
+@pytest.fixture
+def train(assets, tmp_path):
+    """Run a stage briefly on the shared assets, and return its folder."""
+
+    def run(stage, name="out", **flags):
+        return support.tercet(stage, **support.stage_flags(stage, assets, output_dir=tmp_path / name, **flags))
+
+    return run
+
+
+@pytest.fixture
+def dump(base, tmp_path):
+    """The rows that a stage would train on."""
+
+    def run(data, stage="sft", model=base, **flags):
+        flags = {
+            "actor_model_name_or_path" if stage == "rlhf" else "model_name_or_path": model,
+            "eval_fraction": 0,
+        } | flags
+        if stage == "rlhf":
+            (tmp_path / "zero.py").write_text("def zero(completions, **_):\n    return [0] * len(completions)\n")
+            flags["reward_function"] = f"{tmp_path / 'zero.py'}:zero"
+        support.tercet(stage, data_path=data, dry_run=True, dump_samples=tmp_path / "dump.jsonl", **flags)
+        return support.read_rows(tmp_path / "dump.jsonl")
+
+    return run

@@ -1,0 +1,131 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from tercet.utils import load_hf_tokenizer
+from tercet.utils.config import Flags
+from tercet.utils.contract import settle_contract
+from tercet.utils.errors import UserError
+from tests.support import EOS, read_rows, real_data, save_model, summary, tercet, train_tokenizer, write_rows
+
+
+def card(folder):
+    return json.loads((folder / "tercet.json").read_text())["contract"]
+
+
+@pytest.mark.parametrize("tokens", [EOS, [EOS, "<|other|>"]])
+def test_opts_marker_is_pieces_until_it_is_registered(opt, tokens):
+    assert len(load_hf_tokenizer(opt)(f"Hi.{EOS}")["input_ids"]) > 5
+    tokenizer = load_hf_tokenizer(opt, add_special_tokens=tokens)
+    assert tokenizer(f"Hi.{EOS}")["input_ids"] == [2, 30086, 4, 50260]
+    assert {"</s>", "<pad>", EOS} <= set(tokenizer.all_special_tokens)
+
+
+def test_the_token_is_carried_through_every_stage_on_opt(opt, tmp_path, capsys):
+    rows = [{"prompt": f"Say {word}.", "chosen": "Hi.", "rejected": "Go away."} for word in "abcdefgh"]
+    flags = {"data_path": write_rows(tmp_path / "rows.jsonl", rows), "eval_fraction": 0, "output_dir": tmp_path}
+    own = {"sft.num_train_epochs": 60, "sft.learning_rate": 3e-2, "max_answer_seq_len": 8, "temperature": 0.3}
+    tercet("run", model_name_or_path=opt, add_eot_token=True, **flags, **own)
+
+    for folder in ("sft", "reward", "rlhf/actor", "rlhf/critic"):
+        assert card(tmp_path / folder)["end_id"] == 50260
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / folder)(EOS)["input_ids"] == [2, 50260]
+        assert transformers.AutoConfig.from_pretrained(tmp_path / folder).vocab_size == 50272  # not shrunk
+    assert {tuple(row["answer_ids"]) for row in read_rows(tmp_path / "rlhf/rollouts.jsonl")} == {(12289, 4, 50260)}
+    actor, tokenizer = (
+        it.from_pretrained(tmp_path / "rlhf/actor")
+        for it in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Say a."}], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert (
+        tokenizer.decode(actor.generate(**prompt, max_new_tokens=9)[0]) == f"</s>Human: Say a.\n\nAssistant: Hi.{EOS}"
+    )
+
+    capsys.readouterr()
+    tercet(
+        "compare",
+        model_name_or_path_baseline=opt,
+        model_name_or_path_finetune=tmp_path / "sft",
+        add_eot_token=True,
+        prompts="Say a.",
+        max_new_tokens=9,
+    )
+    assert "│ Hi.  " in capsys.readouterr().out
+    tercet("score", model_name_or_path=tmp_path / "reward", add_eot_token=True, prompt="Say a.", answer="Hi.")
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "reward")
+    expected = scorer(torch.tensor([[*prompt["input_ids"][0], 12289, 4, 50260]])).logits.item()
+    assert float(capsys.readouterr().out.split("answer: ")[1].split()[0]) == pytest.approx(expected, abs=2e-6)
+
+
+def test_without_the_flag_the_end_token_is_eos(opt, dump, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "Hi."}])
+    assert dump(data, model=opt)[0]["input_ids"][-3:] == [12289, 4, 2]
+    assert dump(data, model=opt, eot_token="<|x|>")[0]["input_ids"][-3:] == [12289, 4, 2]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(400, 401), (416, 416)])
+def test_embeddings_grow_only_when_an_id_needs_it(train, tmp_path, rows, expected):
+    start = save_model(tmp_path / "start", vocab_size=rows)
+    model = transformers.AutoModelForCausalLM.from_pretrained(train("sft", model_name_or_path=start, learning_rate=0))
+    original = transformers.AutoModelForCausalLM.from_pretrained(start)
+    assert model.lm_head.weight.shape[0] == model.model.embed_tokens.weight.shape[0] == expected
+    assert torch.equal(model.lm_head.weight[:400], original.lm_head.weight[:400])
+    assert torch.equal(model.lm_head.weight[400], original.lm_head.weight[0])
+
+
+def test_a_later_stage_inherits_the_contract_and_refuses_another(train, assets):
+    inherited = train("reward", model_name_or_path=assets / "sft", add_eot_token=None, eot_token=None)
+    assert card(inherited) == card(assets / "sft")
+    assert settle_contract(str(assets / "sft"), Flags(add_eot_token=True)).end_token == "<|end|>"
+    with pytest.raises(UserError, match=r"--eot_token asks for <\|x\|>.*<\|end\|>"):
+        train("rlhf", add_eot_token=True, eot_token="<|x|>")
+    with pytest.raises(UserError, match="another chat template"):
+        train("rlhf", chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert summary(inherited)["fast_path"]
+
+
+def test_a_template_keeps_its_own_end_token():
+    contract = settle_contract(str(real_data("tokenizers/phi3")), Flags(add_eot_token=True, eot_token="<|x|>"))
+    assert (contract.end_token, contract.stop_ids) == ("<|end|>", (32007, 32000))
+    assert "kept instead of <|x|>" in str(contract)
+
+
+@pytest.mark.parametrize("token", ["", " ", "a"])
+def test_ordinary_text_cannot_be_the_end_token(base, token):
+    with pytest.raises(UserError, match="ordinary text"):
+        settle_contract(str(base), Flags(add_eot_token=True, eot_token=token))
+
+
+def test_a_critic_with_permuted_ids_is_refused(train, tmp_path):
+    tokenizer = train_tokenizer()
+    folder = save_model(tmp_path / "critic", tokenizer=tokenizer)
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = saved["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    with pytest.raises(UserError, match="another tokenizer"):
+        train("rlhf", critic_model_name_or_path=folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "end_id", "rows"),
+    [
+        ("distilbert/distilgpt2", 50257, 50258),
+        ("EleutherAI/pythia-70m", 50277, 50304),
+        ("HuggingFaceTB/SmolLM2-135M", 49152, 49153),
+    ],
+)
+def test_a_custom_token_on_pretrained_models(train, model, end_id, rows):
+    before = set(load_hf_tokenizer(model).all_special_tokens)
+    folder = train(
+        "sft", model_name_or_path=model, max_steps=1, per_device_train_batch_size=2, max_eval_rows=2, learning_rate=1e-5
+    )
+    assert card(folder)["end_id"] == end_id
+    assert summary(folder)["fast_path"]
+    assert transformers.AutoModelForCausalLM.from_pretrained(folder).get_output_embeddings().weight.shape[0] == rows
+    assert set(load_hf_tokenizer(folder).all_special_tokens) == before | {"<|end|>"}

@@ -1,0 +1,98 @@
+import sys
+
+import pytest
+
+from tercet.training.cli import COMMANDS
+from tercet.training.pipeline import read_stages
+from tercet.training.step1_supervised_finetuning.config import SFTFlags
+from tercet.training.step3_rlhf_finetuning.config import RLHFFlags
+from tercet.utils.errors import UserError
+from tercet.utils.flags import parse
+from tercet.utils.recipe import BUNDLED, read_recipe
+from tests.support import execute
+
+NEEDED = ["--model_name_or_path", "m", "--data_path", "d"]
+
+
+def from_yaml(tmp_path, text, *argv):
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    return parse(SFTFlags, ["--config", str(tmp_path / "recipe.yaml"), *argv], "sft")
+
+
+def test_the_command_line_wins_over_a_section_and_that_over_the_top(tmp_path):
+    text = "seed: 1\nmax_steps: 1\nlora_dim: 1\noffload: true\nkl_coef: 1\nsft:\n  max_steps: 2\n  lora_dim: 2\n"
+    flags = from_yaml(tmp_path, text, *NEEDED, "--lora_dim=3", "--offload", "false")
+    assert (flags.seed, flags.max_steps, flags.lora_dim, flags.offload) == (1, 2, 3, False)
+
+
+def test_yaml_as_people_write_it(tmp_path):
+    lines = [
+        "\ufeffModel-Name-Or-Path: 007",
+        "data_path: [a b.jsonl, no]",
+        "learning_rate: 1e-5",
+        "data_split: [2, 4, 4]",
+        "add_eot_token: Yes",
+        "max_steps:",
+        "columns: {prompt: Q, answer: A}",
+    ]
+    flags = from_yaml(tmp_path, "\r\n".join(lines))
+    assert (flags.model_name_or_path, flags.data_path, flags.learning_rate) == ("007", ("a b.jsonl", "no"), 1e-5)
+    assert (flags.share, flags.add_eot_token, flags.max_steps) == ((0, 0.2), True, None)
+    assert flags.column_names == {"prompt": "Q", "answer": "A"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rat3: 1", "Did you mean --learning_rate"),
+        ("lr: 1\nkl_coef: 1", "Unknown flag --kl_coef"),
+        ("learnig_rate: 1\nsft: {seed: 1}", "Did you mean --learning_rate"),
+        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("seed: [1", "not valid YAML"),
+        ("- seed", "flag: value"),
+        ("step1:\n  seed: 1", "only sections"),
+        ("offload: maybe", "is a switch"),
+        ("learning_rate: -1", "--learning_rate must be 0 or more"),
+        ("learning_rate: nan", "--learning_rate must be"),
+        ("eval_fraction: 1", "below 1"),
+        ("data_split: 1,2", "three shares"),
+        ("data_split: 0,5,5", "gives step 1 no rows"),
+        ("columns: question=Q", "ROLE=NAME"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        from_yaml(tmp_path, text, *NEEDED)
+
+
+def test_prefixes_work_as_in_argparse():
+    assert parse(SFTFlags, [*NEEDED, "--gradient_acc", "4"], "sft").gradient_accumulation_steps == 4
+    with pytest.raises(UserError, match="--gradient_accumulation_steps or --gradient_checkpointing"):
+        parse(SFTFlags, [*NEEDED, "--gradient", "4"], "sft")
+
+
+@pytest.mark.parametrize("recipe", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
+def test_bundled_recipes_parse(recipe):
+    if "actor_model_name_or_path" in read_recipe(recipe.stem).shared:
+        assert parse(RLHFFlags, ["--config", str(recipe)], "rlhf").data_path
+    else:
+        assert read_stages([recipe.stem]).rlhf.actor_model_name_or_path == "output/sft"
+
+
+def test_help_needs_no_torch():
+    program = f"""
+import contextlib, sys
+from tercet.training.cli import dispatch
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        dispatch([command, "--help"])
+assert not {{"torch", "transformers", "datasets"}} & set(sys.modules)
+"""
+    assert execute(sys.executable, "-c", program).count("usage: tercet") == len(COMMANDS)
+
+
+@pytest.mark.parametrize(
+    "argv", [["sft", *NEEDED, "--nonsense"], ["sft"], ["sft", *NEEDED, "--seed", "x"], ["nonsense"]]
+)
+def test_a_mistake_exits_with_status_2_and_no_traceback(argv):
+    assert "Traceback" not in execute(sys.executable, "-m", "tercet.training.cli", *argv, status=2)
