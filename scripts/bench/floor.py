@@ -1,0 +1,64 @@
+"""The least time in which this machine could do the work, from its measured arithmetic and memory speeds."""
+
+from dataclasses import dataclass
+
+import torch
+
+from scripts.bench.workload import Example, Workload, dtype, timed
+from tercet.utils import distributed
+from tercet.utils.config import ModelOptions
+from tercet.utils.engine.role import Role
+from tercet.utils.memory import cache_per_token
+from tercet.utils.models.networks import Policy, Scorer
+from tercet.utils.models.spec import inspect_model
+
+OPTIMIZER_BYTES = 28  # for each parameter: fp32 weight and two moments, read and written, and the gradient
+
+
+@dataclass(frozen=True)
+class Hardware:
+    flops: float
+    bandwidth: float  # bytes a second
+
+    @classmethod
+    def measure(cls) -> "Hardware":
+        size = 8192 if torch.cuda.is_available() else 1536
+        matrix = torch.randn(size, size, dtype=dtype(), device=distributed.device())
+        block = torch.ones(1 << 28, device=distributed.device())
+        product, read = (
+            min(timed(*call)["seconds"] for _ in range(8)) for call in ((torch.mm, matrix, matrix), (block.sum,))
+        )
+        return cls(2 * size**3 / product, block.nbytes / read)
+
+
+class Floor:
+    def __init__(self, work: Workload, hardware: Hardware) -> None:
+        actor = Role(inspect_model(work.actor), Policy, "language", None, ModelOptions(), dtype())
+        self.critic = Role(inspect_model(work.critic), Scorer, "score", None, ModelOptions(), dtype()).census
+        self.actor, self.cache_per_token = actor.census, cache_per_token(actor)
+        self.work, self.hardware = work, hardware
+
+    def seconds(self, task: str, batch: list[Example]) -> float:
+        prompts = sum(len(example["prompt"]) for example in batch)
+        answers = sum(len(example["chosen"]) + 1 for example in batch)
+        actor_pass = 2 * (self.actor.body * (prompts + answers) + self.actor.head * answers) / self.hardware.flops
+        critic_token = 2 * self.critic.body / self.hardware.flops
+        actor_step, critic_step = (
+            OPTIMIZER_BYTES * it.total / self.hardware.bandwidth for it in (self.actor, self.critic)
+        )
+        if task == "sft":
+            return 3 * actor_pass + actor_step
+        if task == "reward":
+            return 3 * critic_token * (prompts + answers + sum(len(it["rejected"]) + 1 for it in batch)) + critic_step
+        rollouts = 2 * self.actor.body * prompts / self.hardware.flops + self._decoding(batch)
+        if task == "rollouts":
+            return rollouts
+        updates = self.work.sequences / self.work.update
+        return rollouts + 4 * actor_pass + 5 * critic_token * (prompts + answers) + updates * (actor_step + critic_step)
+
+    def _decoding(self, batch: list[Example]) -> float:
+        """Each step reads the weights once, and each live row's cache."""
+        steps = [len(example["chosen"]) for example in batch]
+        cached = sum(count * (len(example["prompt"]) + count / 2) for example, count in zip(batch, steps, strict=True))
+        weights = (self.actor.body + self.actor.head) * dtype().itemsize
+        return (max(steps) * weights + cached * self.cache_per_token) / self.hardware.bandwidth

@@ -1,0 +1,89 @@
+"""Tercet, through the plans and tasks that its commands run."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scripts.bench.workload import Timing, Workload, text, timed
+from tercet.training.step1_supervised_finetuning import train as step1
+from tercet.training.step1_supervised_finetuning.config import SFTFlags
+from tercet.training.step2_reward_model_finetuning import train as step2
+from tercet.training.step2_reward_model_finetuning.config import RewardFlags
+from tercet.training.step3_rlhf_finetuning import train as step3
+from tercet.training.step3_rlhf_finetuning.config import RLHFFlags
+from tercet.training.step3_rlhf_finetuning.planning import make_plan
+from tercet.utils import distributed, memory
+from tercet.utils.contract import CARD, settle_contract
+from tercet.utils.metrics import peak_memory
+from tercet.utils.models.export import model_card
+from tercet.utils.models.networks import Policy
+from tercet.utils.rollout.draw import Answer, Request
+from tercet.utils.task import Task
+
+
+def sft(work: Workload) -> Iterator[Timing]:
+    flags = SFTFlags(model_name_or_path=work.actor, per_device_train_batch_size=work.update, **_data(work))
+    return _steps(step1.FineTuning(step1.make_plan(flags)), work, work.update)
+
+
+def reward(work: Workload) -> Iterator[Timing]:
+    flags = RewardFlags(model_name_or_path=work.critic, per_device_train_batch_size=work.update, **_data(work))
+    return _steps(step2.RewardModelling(step2.make_plan(flags)), work, work.update)
+
+
+def ppo(work: Workload) -> Iterator[Timing]:
+    return _steps(_reinforcement(work), work, work.sequences)
+
+
+def rollouts(work: Workload) -> Iterator[Timing]:
+    task = _reinforcement(work)
+    for step in range(work.steps):
+        rows = range(step * work.sequences, (step + 1) * work.sequences)
+        yield timed(task.rollouts, task.plan.splits.train, rows, 1, step)
+
+
+def _data(work: Workload) -> dict[str, Any]:
+    distributed.start()
+    file = Path(work.models) / "rows.jsonl"
+    rows = ({name: text(example[name]) for name in ("prompt", "chosen", "rejected")} for example in work.examples)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"data_path": (str(file),), "data_output_path": work.models, "eval_fraction": 0, "objective": "text"}
+
+
+def _reinforcement(work: Workload) -> step3.Reinforcement:
+    lengths = work.answer_lengths()
+    flags = RLHFFlags(
+        actor_model_name_or_path=work.actor,
+        critic_model_name_or_path=work.critic,
+        per_device_generation_batch_size=work.sequences,
+        per_device_training_batch_size=work.update,
+        max_answer_seq_len=max(lengths.values()),
+        **_data(work),
+    )
+    card = model_card(settle_contract(work.actor, flags, "text"), flags, "")
+    (Path(work.critic) / CARD).write_text(json.dumps(card))  # as if step 2 had written it
+    task = step3.Reinforcement(make_plan(flags))
+    sampler, sample = task.rollouts.sampler, task.rollouts.sampler.sample
+    sampler.rule = replace(sampler.rule, stop_ids=())
+
+    def forced(policy: Policy, requests: Sequence[Request]) -> list[Answer]:
+        return sample(policy, [replace(it, limit=lengths[tuple(it.prompt.tolist())]) for it in requests])
+
+    vars(sampler)["sample"] = forced
+    return task
+
+
+def _steps(task: Any, work: Workload, size: int) -> Iterator[Timing]:
+    assert isinstance(task, Task) and all(runner.network.fast for runner in task.runners.values())
+    estimate = sum(memory.estimate(vars(task)["plan"]).values())
+    for step in range(work.steps):
+        task.clock.start()
+        metrics = task.step(step + 1, np.arange(step * size, (step + 1) * size))
+        seconds = task.clock.stop(metrics["tokens"], 0)["seconds"]
+        notes = {"estimated_bytes": estimate, "peak_bytes_so_far": peak_memory()}
+        notes |= {"sampler_mismatch": metrics["sampler_mismatch"]} if "sampler_mismatch" in metrics else {}
+        yield {"seconds": seconds, "phases": task.clock.phases, "notes": notes}

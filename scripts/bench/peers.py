@@ -1,0 +1,20 @@
+"""Other people's releases, each installed into a folder of its own. None is a dependency of Tercet."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+TRL_CURRENT, TRL_WITH_PPO = "1.21.0", "1.12.0"
+
+
+def trl_folder(version: str) -> Path:
+    folder = Path(__file__).parents[2] / ".peers" / f"trl-{version}"
+    if not (folder / "trl").is_dir():
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"trl=={version}"]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+    return folder
+
+
+def use_trl(version: str) -> None:
+    """Make `import trl` find this release."""
+    sys.path.insert(0, str(trl_folder(version)))

@@ -1,0 +1,126 @@
+"""TRL at its fastest settings: SFT and the reward model from the current release, PPO from the last that has it."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+from scripts.bench.peers import TRL_CURRENT, TRL_WITH_PPO, use_trl
+from scripts.bench.workload import EOS, MAX_ANSWER, PAD, Timing, Workload, dtype, forcing, padded
+from tercet.utils.metrics import now
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.times.append(now())
+
+    on_step_end = on_train_begin
+
+
+def sft(work: Workload, padding_free: bool = False) -> Iterator[Timing]:
+    use_trl(TRL_CURRENT)
+    from trl import SFTConfig, SFTTrainer
+
+    rows = [
+        {
+            "input_ids": [*example["prompt"], *example["chosen"], EOS],
+            "completion_mask": [0] * len(example["prompt"]) + [1] * (len(example["chosen"]) + 1),
+        }
+        for example in work.examples
+    ]
+    config = SFTConfig(**_in_order(work), padding_free=padding_free, completion_only_loss=True, max_length=None)
+    return _run(
+        SFTTrainer(
+            _policy(work), config, train_dataset=datasets.Dataset.from_list(rows), processing_class=_tokenizer(work)
+        )
+    )
+
+
+def sft_padding_free(work: Workload) -> Iterator[Timing]:
+    return sft(work, padding_free=True)
+
+
+def reward(work: Workload) -> Iterator[Timing]:
+    use_trl(TRL_CURRENT)
+    from trl import RewardConfig, RewardTrainer
+
+    rows = [
+        {"chosen_ids": [*it["prompt"], *it["chosen"], EOS], "rejected_ids": [*it["prompt"], *it["rejected"], EOS]}
+        for it in work.examples
+    ]
+    data, config = datasets.Dataset.from_list(rows), RewardConfig(**_in_order(work))
+    return _run(RewardTrainer(_scorer(work), config, train_dataset=data, processing_class=_tokenizer(work)))
+
+
+def ppo(work: Workload) -> Iterator[Timing]:
+    use_trl(TRL_WITH_PPO)
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    policy, updates = _policy(work), work.sequences // work.update
+    config = PPOConfig(
+        **_settings(work) | {"gradient_accumulation_steps": 1},
+        total_episodes=work.steps * work.update,
+        local_rollout_forward_batch_size=work.sequences,
+        response_length=MAX_ANSWER,
+        num_ppo_epochs=1,
+        num_mini_batches=1,
+        num_sample_generations=0,
+        stop_token="eos",
+    )
+    if updates > 1:  # TRL makes an optimizer step for each mini-batch of an iteration's answers
+        config.per_device_train_batch_size, config.num_mini_batches = work.update, updates
+        config.gradient_accumulation_steps, config.total_episodes = updates, work.steps * work.sequences
+    data = datasets.Dataset.from_list([{"input_ids": example["prompt"]} for example in work.examples])
+    trainer = PPOTrainer(
+        config, _tokenizer(work), policy, _policy(work), _scorer(work), data, _scorer(work), eval_dataset=data
+    )
+    prompts = [[example["prompt"] for example in batch] for batch in work.batches(work.sequences)]
+    trainer.dataloader = [{"input_ids": padded(rows, max(map(len, rows)), left=True)} for rows in prompts]
+    lengths, generate = work.answer_lengths(), policy.generate
+
+    def forced(input_ids: torch.Tensor, attention_mask: torch.Tensor, **settings: Any) -> Any:
+        wanted = [lengths[tuple(row[real].tolist())] for row, real in zip(input_ids, attention_mask, strict=True)]
+        settings |= {
+            "logits_processor": [forcing(wanted, input_ids.shape[1])],
+            "eos_token_id": EOS,
+            "pad_token_id": PAD,
+        }
+        return generate(input_ids=input_ids, attention_mask=attention_mask, **settings)
+
+    policy.generate = forced
+    return _run(trainer)
+
+
+def _settings(work: Workload) -> dict[str, Any]:
+    cuda = torch.cuda.is_available()
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "output_dir": f"{work.models}/trl"}
+    speed = {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "bf16": cuda, "use_cpu": not cuda}
+    return quiet | speed | {"per_device_train_batch_size": work.update}
+
+
+def _in_order(work: Workload) -> dict[str, Any]:
+    return _settings(work) | {"max_steps": work.steps, "train_sampling_strategy": "sequential"}
+
+
+def _run(trainer: Any) -> Iterator[Timing]:
+    trainer.add_callback(stopwatch := Stopwatch())
+    trainer.train()
+    return ({"seconds": end - start, "phases": {}} for start, end in itertools.pairwise(stopwatch.times))
+
+
+def _policy(work: Workload) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(work.actor, dtype=dtype())
+
+
+def _scorer(work: Workload) -> Any:
+    return transformers.AutoModelForSequenceClassification.from_pretrained(work.critic, dtype=dtype())
+
+
+def _tokenizer(work: Workload) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(work.actor, padding_side="left")

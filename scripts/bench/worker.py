@@ -1,0 +1,17 @@
+"""Runs one side: `python -m scripts.bench.worker MODULE.FUNCTION WORKLOAD RESULT`."""
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from scripts.bench.workload import Workload
+from tercet.utils.metrics import peak_memory
+
+if __name__ == "__main__":
+    side, workload, result = sys.argv[1:]
+    module, function = side.split(".")
+    steps = getattr(import_module(f"scripts.bench.{module}"), function)(
+        Workload(**json.loads(Path(workload).read_text()))
+    )
+    Path(result).write_text(json.dumps({"steps": list(steps), "peak_bytes": peak_memory()}))

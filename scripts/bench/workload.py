@@ -1,0 +1,148 @@
+"""The work that every side does: the same random weights, tokens and lengths."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tercet.utils import distributed
+from tercet.utils.data.readers import read_rows
+from tercet.utils.metrics import now
+
+PAD, EOS = 1, 2
+MAX_PROMPT = MAX_ANSWER = 256
+BYTES_PER_TOKEN = 4  # with OPT's tokenizer, HH prompts have 3.95 and answers 4.17
+
+
+def _opt(width: int, layers: int, heads: int, **settings: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "ffn_dim": 4 * width, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return {"model_type": "opt", "vocab_size": 50272, "dropout": 0.0, **sizes, **settings}
+
+
+_LLAMA = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
+_LLAMA |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+
+# The actor's config and the critic's, then the sequences in an iteration and in an update.
+SHAPES = {
+    "tiny": (_opt(32, 2, 2, vocab_size=512), _opt(16, 2, 2, vocab_size=512), 4, 2),
+    "small": (_opt(512, 6, 8), _opt(256, 6, 4), 8, 8),
+    "opt-1.3b": (_opt(2048, 24, 32), _opt(1024, 24, 16, word_embed_proj_dim=512, do_layer_norm_before=False), 64, 16),
+    "llama-1b": (_LLAMA, _LLAMA, 64, 16),
+}
+
+
+class Example(TypedDict):
+    prompt: list[int]
+    chosen: list[int]  # without the end token, which makes an answer one longer
+    rejected: list[int]
+
+
+class Timing(TypedDict):
+    seconds: float
+    phases: dict[str, float]
+    notes: NotRequired[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    models: str  # holds actor/ and critic/
+    sequences: int
+    update: int
+    steps: int  # the warm-up included
+    examples: list[Example]
+
+    @property
+    def actor(self) -> str:
+        return f"{self.models}/actor"
+
+    @property
+    def critic(self) -> str:
+        return f"{self.models}/critic"
+
+    def batches(self, size: int) -> Iterator[list[Example]]:
+        return (self.examples[step * size : (step + 1) * size] for step in range(self.steps))
+
+    def answer_lengths(self) -> dict[tuple[int, ...], int]:
+        """How many tokens each prompt's answer is forced to have."""
+        return {tuple(example["prompt"]): len(example["chosen"]) + 1 for example in self.examples}
+
+    def save(self, file: Path) -> None:
+        file.write_text(json.dumps(asdict(self)))
+
+
+def dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+def text(ids: list[int]) -> str:
+    return "".join(f" t{id_}" for id_ in ids)
+
+
+def timed(action: Callable[..., object], *arguments: Any) -> Timing:
+    start = now()
+    action(*arguments)
+    return {"seconds": now() - start, "phases": {}}
+
+
+def write_models(shape: str, folder: Path) -> None:
+    actor, critic, *_ = SHAPES[shape]
+    words = ["<unk>", "<pad>", "</s>", *(f"t{id_}" for id_ in range(3, actor["vocab_size"]))]
+    backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
+    kinds = {"actor": transformers.AutoModelForCausalLM, "critic": transformers.AutoModelForSequenceClassification}
+    torch.manual_seed(0)
+    for (name, kind), settings in zip(kinds.items(), (actor, critic), strict=True):
+        config = transformers.AutoConfig.for_model(**settings, pad_token_id=PAD, eos_token_id=EOS, num_labels=1)
+        with distributed.device():
+            kind.from_config(config, dtype=dtype()).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+
+
+def real_lengths(file: Path, count: int) -> list[tuple[int, int, int]]:
+    """Prompt, chosen and rejected lengths of a seeded sample of an HH file."""
+
+    def tokens(part: str, most: int) -> int:
+        return min(max(round(len(part.encode()) / BYTES_PER_TOKEN), 2), most)
+
+    lengths = []
+    for _, row in read_rows(file):
+        (prompt, marker, chosen), rejected = (row[side].rpartition("\n\nAssistant:") for side in ("chosen", "rejected"))
+        lengths.append(
+            (tokens(prompt + marker, MAX_PROMPT), tokens(chosen, MAX_ANSWER), tokens(rejected[2], MAX_ANSWER))
+        )
+    return [
+        lengths[index] for index in np.random.default_rng(0).choice(len(lengths), count, replace=count > len(lengths))
+    ]
+
+
+def examples(shape: str, lengths: list[tuple[int, int, int]]) -> list[Example]:
+    generator = np.random.default_rng(0)
+
+    def ids(count: int) -> list[int]:
+        return generator.integers(3, SHAPES[shape][0]["vocab_size"], count).tolist()
+
+    return [{"prompt": ids(prompt), "chosen": ids(good - 1), "rejected": ids(bad - 1)} for prompt, good, bad in lengths]
+
+
+def forcing(lengths: list[int], prompt_width: int) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """A logits processor under which each row of `generate` ends exactly at its length."""
+    ends = torch.tensor(lengths, device=distributed.device()) + prompt_width - 1
+
+    def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[:, PAD] = -1e4
+        scores[:, EOS] = torch.where(ends == ids.shape[1], 1e4, -1e4)
+        return scores
+
+    return force
+
+
+def padded(rows: list[list[int]], width: int, left: bool = False) -> torch.Tensor:
+    filled = [[PAD] * (width - len(row)) + row if left else row + [PAD] * (width - len(row)) for row in rows]
+    return torch.tensor(filled, device=distributed.device())

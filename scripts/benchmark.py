@@ -1,0 +1,178 @@
+"""Tercet beside its peers, on the same work. docs/performance.md has the method and the figures."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / ".editable")]
+
+import torch
+import tyro
+from rich.table import Table
+
+from scripts.bench import workload
+from scripts.bench.floor import Floor, Hardware
+from scripts.bench.workload import MAX_ANSWER, MAX_PROMPT, SHAPES, Workload
+from tercet.utils.log import results, say
+
+GENERATION = ["generation.dynamic_cache", "generation.compiled_static_cache", "generation.continuous_batching"]
+# For each case, the ways in which each side can do it. A side's fastest way counts.
+CASES = {
+    "ppo_real": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"], "trl": ["trl_side.ppo"]},
+    "ppo_fixed": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"]},
+    "sft_real": {
+        "tercet": ["ours.sft"],
+        "baseline": ["baseline.sft"],
+        "trl": ["trl_side.sft", "trl_side.sft_padding_free"],
+    },
+    "reward_real": {"tercet": ["ours.reward"], "baseline": ["baseline.reward"], "trl": ["trl_side.reward"]},
+    "rollouts_real": {"tercet": ["ours.rollouts"], "transformers": GENERATION},
+    "rollouts_fixed": {"tercet": ["ours.rollouts"]},
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Time Tercet, a DeepSpeed-Chat baseline, TRL and transformers' generation, with random weights."""
+
+    lengths_from: Path | None = None
+    """An HH file whose lengths the "real" cases take. Without it, only the fixed ones (256 + 256) run."""
+    json: Path | None = None
+    """Write everything to this file, again after each case."""
+    shapes: tuple[Literal["tiny", "small", "opt-1.3b", "llama-1b"], ...] = ()
+    """Default: small on a CPU; opt-1.3b and llama-1b on a GPU. `speedup` is about the first."""
+    cases: tuple[str, ...] = tuple(CASES)
+    """Which cases to run."""
+    sides: tuple[str, ...] = ("tercet", "baseline", "trl", "transformers")
+    """Which sides to run."""
+    warmup: int = 1
+    """Steps that are not timed."""
+    repeats: int = 3
+    """Steps that are."""
+    scaling: bool = False
+    """Instead, run Tercet's PPO at ten times the answer length, at ten times the batch, and for 200 iterations."""
+
+
+def main(options: Options) -> None:
+    hardware = Hardware.measure()
+    device = (
+        torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} {platform.machine()} cores"
+    )
+    versions = {name: version(name) for name in ("torch", "transformers", "deepspeed")}
+    report: dict[str, Any] = {"hardware": {"device": device, **asdict(hardware)}, "versions": versions, "shapes": {}}
+    say(f"{device}: {hardware.flops / 1e9:.0f} GFLOP/s, {hardware.bandwidth / 1e9:.0f} GB/s")
+    for shape in options.shapes or (("opt-1.3b", "llama-1b") if torch.cuda.is_available() else ("small",)):
+        with tempfile.TemporaryDirectory() as folder:
+            workload.write_models(shape, Path(folder))
+            torch.cuda.empty_cache()
+            found = report["shapes"].setdefault(shape, {"cases": {}, "speedup": {}})
+            if options.scaling:
+                found["scaling"] = scaling(shape, folder, options)
+            for case in () if options.scaling else options.cases:
+                if options.lengths_from or case.endswith("fixed"):
+                    found["cases"][case] = run_case(case, shape, folder, hardware, options)
+                    found["speedup"] = speedups(found["cases"])
+                    write(report, options)
+            write(report, options)
+            show(shape, found)
+
+
+def run_case(case: str, shape: str, folder: str, hardware: Hardware, options: Options) -> dict[str, Any]:
+    (task, kind), (*_, sequences, update) = case.split("_"), SHAPES[shape]
+    steps = options.warmup + options.repeats
+    lengths = [(MAX_PROMPT, MAX_ANSWER, MAX_ANSWER)] * sequences * steps
+    if kind == "real" and options.lengths_from:
+        lengths = workload.real_lengths(options.lengths_from, len(lengths))
+    work = Workload(folder, sequences, update, steps, workload.examples(shape, lengths))
+    batches = list(work.batches(update if task in ("sft", "reward") else sequences))[options.warmup :]
+    floor = statistics.mean(Floor(work, hardware).seconds(task, batch) for batch in batches)
+    timed = [example for batch in batches for example in batch]
+    tokens = sum(len(it["chosen"]) + 1 + len(it["prompt"]) * (task != "rollouts") for it in timed)
+    tokens += sum(len(it["prompt"]) + len(it["rejected"]) + 1 for it in timed) * (task == "reward")
+    sides = {}
+    for side in filter(options.sides.__contains__, CASES[case]):
+        ways = {way: measure(way, work, options.warmup) for way in CASES[case][side]}
+        way = min(ways, key=lambda way: ways[way].get("seconds", float("inf")))
+        sides[side] = ways[way] | {"way": way, "other_ways": {it: ways[it] for it in ways if it != way}}
+        if seconds := ways[way].get("seconds"):
+            sides[side] |= {"tokens_per_second": tokens / options.repeats / seconds, "floor_share": floor / seconds}
+    return sides
+
+
+def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
+    """Run one side in a process of its own, which also makes the peak memory its own."""
+    task, result = Path(work.models) / "workload.json", Path(work.models) / "result.json"
+    work.save(task)
+    command = [sys.executable, "-m", "scripts.bench.worker", way, str(task), str(result)]
+    paths = os.pathsep.join(filter(None, (*sys.path[:2], os.environ.get("PYTHONPATH"))))
+    process = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True, check=False
+    )
+    if process.returncode:
+        say(f"{way} failed:\n{process.stderr[-1500:]}")
+        return {"error": process.stderr[-1500:]}
+    found = json.loads(result.read_text())
+    steps = found["steps"][warmup:]
+    seconds = [step["seconds"] for step in steps]
+    say(f"{way}: {statistics.mean(seconds):.3f} s")
+    phases = {name: statistics.mean(step["phases"][name] for step in steps) for name in steps[0]["phases"]}
+    return {"seconds": statistics.mean(seconds), "phases": phases, "peak_bytes": found["peak_bytes"], "steps": steps}
+
+
+def speedups(cases: dict[str, Any]) -> dict[str, float]:
+    found = {}
+    for case, sides in cases.items():
+        for side in sides.keys() - {"tercet"}:
+            if "seconds" in sides[side] and "seconds" in sides.get("tercet", {}):
+                name = case if side == "baseline" else f"{case.split('_')[0]}_vs_{side}"
+                found[name] = sides[side]["seconds"] / sides["tercet"]["seconds"]
+    return found
+
+
+def scaling(shape: str, folder: str, options: Options) -> dict[str, Any]:
+    """Prompts of 32 tokens. The long run is of the smallest batch, so that a leak would stand out."""
+    size, steps = SHAPES[shape][3], options.warmup + options.repeats
+    runs = {"base": (size, 25, steps), "10x answer": (size, 250, steps), "10x batch": (10 * size, 25, steps)}
+    found = {}
+    for name, (sequences, answer, count) in (runs | {"200 iterations": (2, 4, 200)}).items():
+        examples = workload.examples(shape, [(32, answer, answer)] * sequences * count)
+        found[name] = measure(
+            "ours.ppo", Workload(folder, sequences, min(size, sequences), count, examples), options.warmup
+        )
+        peaks = [step["notes"]["peak_bytes_so_far"] / 2**30 for step in found[name].get("steps", ())]
+        say(f"  {name}: peak GiB " + " ".join(f"{peak:.3f}" for peak in peaks[:: max(len(peaks) // 9, 1)]))
+    return found
+
+
+def write(report: dict[str, Any], options: Options) -> None:
+    if options.json:
+        options.json.write_text(
+            json.dumps(report | {"speedup": next(iter(report["shapes"].values()))["speedup"]}, indent=2)
+        )
+
+
+def show(shape: str, found: dict[str, Any]) -> None:
+    table = Table("case", "side", "seconds", "phases", "tokens/s", "peak GiB", "of floor", title=shape)
+    for case, sides in found["cases"].items():
+        for side, it in sides.items():
+            if "error" in it:
+                table.add_row(case, side, "failed")
+                continue
+            phases = " + ".join(f"{seconds:.2f}" for seconds in it["phases"].values())
+            figures = f"{it['tokens_per_second']:.0f}", f"{it['peak_bytes'] / 2**30:.2f}", f"{it['floor_share']:.0%}"
+            table.add_row(case, side, f"{it['seconds']:.2f}", phases, *figures)
+    results.print(table)
+    results.print("\n".join(f"{name}: {ratio:.2f}x" for name, ratio in found["speedup"].items()))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options, use_underscores=True))
