@@ -74,8 +74,9 @@ def ppo(work: Workload) -> Iterator[Timing]:
                 for ids in sequences.split(work.update)
             ]
         with clock.phase("train"):
+            actor.train()
             for part in experience:
-                _train(actor.train(), critic.train(), *part)
+                _train(actor, critic, *part)
         yield {"seconds": clock.stop(1, 0)["seconds"], "phases": clock.phases}
 
 

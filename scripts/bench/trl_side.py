@@ -64,18 +64,16 @@ def ppo(work: Workload) -> Iterator[Timing]:
 
     policy, updates = _policy(work), work.sequences // work.update
     config = PPOConfig(
-        **_settings(work) | {"gradient_accumulation_steps": 1},
-        total_episodes=work.steps * work.update,
+        **_settings(work),
+        gradient_accumulation_steps=updates,
+        total_episodes=work.steps * work.sequences,
         local_rollout_forward_batch_size=work.sequences,
         response_length=MAX_ANSWER,
         num_ppo_epochs=1,
-        num_mini_batches=1,
+        num_mini_batches=updates,
         num_sample_generations=0,
         stop_token="eos",
     )
-    if updates > 1:  # TRL makes an optimizer step for each mini-batch of an iteration's answers
-        config.per_device_train_batch_size, config.num_mini_batches = work.update, updates
-        config.gradient_accumulation_steps, config.total_episodes = updates, work.steps * work.sequences
     data = datasets.Dataset.from_list([{"input_ids": example["prompt"]} for example in work.examples])
     trainer = PPOTrainer(
         config, _tokenizer(work), policy, _policy(work), _scorer(work), data, _scorer(work), eval_dataset=data

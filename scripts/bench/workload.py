@@ -98,6 +98,7 @@ def write_models(shape: str, folder: Path) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
     kinds = {"actor": transformers.AutoModelForCausalLM, "critic": transformers.AutoModelForSequenceClassification}
     torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
     for (name, kind), settings in zip(kinds.items(), (actor, critic), strict=True):
         config = transformers.AutoConfig.for_model(**settings, pad_token_id=PAD, eos_token_id=EOS, num_labels=1)
         with distributed.device():

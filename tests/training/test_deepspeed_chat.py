@@ -84,8 +84,7 @@ def test_its_command_lines_run_under_the_deepspeed_launcher(assets, tmp_path):
         --max_seq_len 512 --learning_rate 1e-3 --weight_decay 0.1 --dropout 0.0 --lora_dim 8
         --lora_module_name decoder.layers."""
     commands = {
-        "step1_supervised_finetuning": f"{one_model} --zero_stage 3 --only_optimize_lora
-            --gradient_checkpointing --print_loss",
+        "step1_supervised_finetuning": f"{one_model} --zero_stage 3 --only_optimize_lora --gradient_checkpointing",
         "step2_reward_model_finetuning": f"{one_model} --zero_stage 0 --num_padding_at_beginning 1 --eval_interval 1",
         "step2_dpo_finetuning": f"{one_model} --zero_stage 2 --offload",
         "step3_rlhf_finetuning": f"""{common} --actor_model_name_or_path step1_supervised_finetuning

@@ -1,24 +1,25 @@
-"""Faster linear layers for decoding on a CPU."""
+"""Faster linear layers for decoding on a CPU.
+
+With few input rows, a plain matrix product spends most of its time repacking the weight.
+A batched product over blocks of the weight does not.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 MAX_ROWS = 64
-BLOCK_ROWS = 16
+BLOCKS = 16
 
 
 @contextmanager
 def narrow_products(model: nn.Module) -> Iterator[None]:
-    """With few input rows, `linear` spends most of its time repacking the weight. Batched products do not."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.out_features % BLOCK_ROWS == 0
-    ]
+    layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D) and layer.weight.is_cpu]
     for layer in layers:
         vars(layer)["forward"] = partial(_linear, layer)
     try:
@@ -28,10 +29,16 @@ def narrow_products(model: nn.Module) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, layer.in_features)
-    if len(rows) > MAX_ROWS:
-        return nn.Linear.forward(layer, inputs)
-    blocks = layer.weight.view(BLOCK_ROWS, -1, layer.in_features)
-    outputs = torch.bmm(blocks, rows.T.expand(BLOCK_ROWS, -1, -1)).view(-1, len(rows)).T.contiguous()
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    rows = inputs.flatten(0, -2)
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [outputs, inputs]
+    if len(rows) > MAX_ROWS or len(weight) < BLOCKS:
+        return type(layer).forward(layer, inputs)
+    even = len(weight) - len(weight) % BLOCKS
+    blocks = weight[:even].unflatten(0, (BLOCKS, -1))
+    if weight.is_contiguous():  # either way, the weight is read along its memory
+        outputs = torch.bmm(blocks, rows.T.expand(BLOCKS, -1, -1)).flatten(0, 1).T
+    else:
+        outputs = torch.bmm(rows.expand(BLOCKS, -1, -1), blocks.mT).transpose(0, 1).flatten(1)
+    outputs = outputs.contiguous() if even == len(weight) else torch.cat([outputs, rows @ weight[even:].T], dim=1)
     return (outputs if layer.bias is None else outputs.add_(layer.bias)).view(*inputs.shape[:-1], -1)
