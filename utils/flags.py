@@ -9,6 +9,7 @@ import tyro
 
 from tercet.utils.config import Flags
 from tercet.utils.errors import UserError
+from tercet.utils.log import warn
 from tercet.utils.recipe import Recipe, Settings, read_recipe
 
 F = TypeVar("F", bound=Flags)
@@ -28,7 +29,10 @@ def parse(kind: type[F], argv: Sequence[str], prog: str) -> F:
     given = resolve(split(argv), names(kind))
     recipe = read_recipe(" ".join(given["config"])) if "config" in given else Recipe()
     # A recipe with sections serves several stages, so it may share flags that this one lacks.
-    shared = resolve(recipe.shared, names(kind), others_exist=bool(recipe.sections))
+    foreign = [name for name in recipe.shared if recipe.sections and name not in names(kind)]
+    if foreign:
+        warn(f"Skipping the recipe's {', '.join(foreign)}: {prog} has no such flag.")
+    shared = resolve({name: it for name, it in recipe.shared.items() if name not in foreign}, names(kind))
     own = resolve(recipe.sections.get(getattr(kind, "stage", ""), {}), names(kind))
     return build(kind, shared | own | given, prog)
 
@@ -48,7 +52,7 @@ def split(argv: Sequence[str]) -> Settings:
     return settings
 
 
-def resolve(settings: Settings, known: Collection[str], others_exist: bool = False) -> Settings:
+def resolve(settings: Settings, known: Collection[str]) -> Settings:
     """Give each flag its full name: as with argparse, an unambiguous prefix will do."""
     resolved = {}
     for typed, values in settings.items():
@@ -56,7 +60,7 @@ def resolve(settings: Settings, known: Collection[str], others_exist: bool = Fal
         matches = [name] if name in known else sorted(flag for flag in known if flag.startswith(name))
         if len(matches) == 1:
             resolved[matches[0]] = values
-        elif not others_exist or difflib.get_close_matches(name, known, cutoff=0.9):
+        else:
             close = matches or difflib.get_close_matches(name, known)
             advice = f"Did you mean {' or '.join(f'--{flag}' for flag in close)}?" if close else "See --help."
             raise UserError(f"Unknown flag --{typed}. {advice}")

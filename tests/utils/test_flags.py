@@ -19,10 +19,11 @@ def from_yaml(tmp_path, text, *argv):
     return parse(SFTFlags, ["--config", str(tmp_path / "recipe.yaml"), *argv], "sft")
 
 
-def test_the_command_line_wins_over_a_section_and_that_over_the_top(tmp_path):
+def test_the_command_line_wins_over_a_section_and_that_over_the_top(tmp_path, capsys):
     text = "seed: 1\nmax_steps: 1\nlora_dim: 1\noffload: true\nkl_coef: 1\nsft:\n  max_steps: 2\n  lora_dim: 2\n"
     flags = from_yaml(tmp_path, text, *NEEDED, "--lora_dim=3", "--offload", "false")
     assert (flags.seed, flags.max_steps, flags.lora_dim, flags.offload) == (1, 2, 3, False)
+    assert "Skipping the recipe's kl_coef" in capsys.readouterr().err
 
 
 def test_yaml_as_people_write_it(tmp_path):
@@ -45,8 +46,8 @@ def test_yaml_as_people_write_it(tmp_path):
     ("text", "message"),
     [
         ("learning_rat3: 1", "Did you mean --learning_rate"),
-        ("lr: 1\nkl_coef: 1", "Unknown flag --kl_coef"),
-        ("learnig_rate: 1\nsft: {seed: 1}", "Did you mean --learning_rate"),
+        ("kl_coef: 1", "Unknown flag --kl_coef"),
+        ("sft: {learnig_rate: 1}", "Did you mean --learning_rate"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1", "not valid YAML"),
         ("- seed", "flag: value"),
