@@ -17,7 +17,7 @@ from tercet.utils.engine.shadow import owner
 from tercet.utils.engine.trainer import Trainer, require_finite
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_json, sync, write_json
-from tercet.utils.output import CHECKPOINTS, checkpoints
+from tercet.utils.output import CHECKPOINTS, PARTIAL, checkpoints, discard
 from tercet.utils.task import Task
 
 FORMAT_VERSION = 1
@@ -36,10 +36,10 @@ class Position:
 
 def save(task: Task, position: Position, folder: Path, keep: int) -> Path:
     """Write under a temporary name, then rename: a folder called step-N is always complete."""
-    final, partial = folder / CHECKPOINTS / f"step-{position.step}", folder / CHECKPOINTS / ".partial"
+    final, partial = folder / CHECKPOINTS / f"step-{position.step}", folder / PARTIAL
     if distributed.rank() == 0:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        partial.mkdir()
+        final.parent.mkdir(exist_ok=True)
     distributed.barrier()
     try:
         _write_tensors(task, partial)
@@ -51,7 +51,7 @@ def save(task: Task, position: Position, folder: Path, keep: int) -> Path:
             partial.rename(final)
             sync(final.parent)
             for old in checkpoints(folder)[:-keep]:
-                shutil.rmtree(old.rename(partial))
+                discard(old, folder)
     except Exception:
         shutil.rmtree(partial, ignore_errors=True)  # if the disk is full, give the space back
         raise

@@ -22,6 +22,7 @@ from tercet.utils.plan import Plan, Sizes
 P = TypeVar("P", bound=Plan[Any])
 
 RUN, SUMMARY, CHECKPOINTS = "run.json", "summary.json", "checkpoints"
+PARTIAL = ".partial"  # a checkpoint being written, or a folder being deleted
 # All that a run writes. The summary comes first, so that a folder that is half cleared never counts as finished.
 WRITTEN = (
     *(SUMMARY, CHECKPOINTS, "tercet.json", "metrics.jsonl", "rollouts.jsonl", "comparison.jsonl", "trace.json"),
@@ -93,6 +94,8 @@ def begin(plan: P, resume: bool) -> P:
     """Clear the folder for a new run, or take over the global batch of the run that it holds."""
     folder = Path(plan.flags.folder)
     distributed.barrier()  # every rank has surveyed it
+    if distributed.rank() == 0:
+        shutil.rmtree(folder / PARTIAL, ignore_errors=True)  # left by a job that was killed
     if resume:
         sizes = Sizes(**read_json(folder / RUN)["sizes"])
         if sizes != plan.sizes:
@@ -100,11 +103,19 @@ def begin(plan: P, resume: bool) -> P:
         return replace(plan, sizes=sizes)
     if distributed.rank() == 0:
         for path in _written(folder):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            discard(path, folder)
         run = {"identity": plan.identity, "sizes": asdict(plan.sizes), "ranks": distributed.world_size()}
         write_json(folder / RUN, run | {"flags": asdict(plan.flags)})
     distributed.barrier()
     return plan
+
+
+def discard(path: Path, folder: Path) -> None:
+    """A folder is renamed first, so that a kill never leaves part of it under its own name."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(folder / PARTIAL))
+    else:
+        path.unlink()
 
 
 def _written(folder: Path) -> list[Path]:

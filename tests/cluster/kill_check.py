@@ -25,7 +25,7 @@ from tests.support import make_assets, metrics, same_weights, stage_flags, summa
 STEPS = 5
 SIGNS = {
     "anywhere": ["."],
-    "save": ["checkpoints/.partial"],
+    "save": [".partial"],
     "export": ["config.json", "actor"],
 }
 
