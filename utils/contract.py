@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
-from transformers.utils import cached_file
 
 from tercet.utils import templates
 from tercet.utils.config import Flags, Objective
@@ -17,7 +16,7 @@ from tercet.utils.errors import UserError
 from tercet.utils.files import read_json, read_text
 from tercet.utils.log import warn
 from tercet.utils.templates import Template
-from tercet.utils.tokenizer import Tokenizer, added_around, is_bare, load_hf_tokenizer, register
+from tercet.utils.tokenizer import Tokenizer, added_around, bare_config, find_file, load_hf_tokenizer, register
 
 CARD = "tercet.json"
 FORMAT_VERSION = 1
@@ -65,11 +64,8 @@ class Contract:
 
 def read_card(model: str) -> dict[str, Any]:
     """A model's `tercet.json`, or nothing if Tercet did not write the model."""
-    try:
-        path = cached_file(model, CARD)
-    except OSError:
-        path = None
-    card: dict[str, Any] = read_json(Path(path)) if path else {}
+    path = find_file(model, CARD)
+    card: dict[str, Any] = read_json(path) if path else {}
     if card.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise UserError(f"{path} has format {card['format_version']}, which needs a newer Tercet.")
     return card
@@ -106,7 +102,7 @@ def settle_contract(model: str, flags: Flags, objective: Objective | None = None
 
     stops = [tokenizer.convert_tokens_to_ids(end_token), tokenizer.eos_token_id, *_own_stop_ids(model, tokenizer)]
     # DeepSpeed-Chat trains an added token's row but does not save the token, so there its row is not new.
-    new_ids = () if is_bare(Path(model)) else tuple(range(known, len(tokenizer)))
+    new_ids = () if known == len(tokenizer) or bare_config(model) else tuple(range(known, len(tokenizer)))
     stop_ids = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
     return Contract(tokenizer, end_token, stop_ids, eot_token, objective, Template(tokenizer, source), origin, new_ids)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from transformers import AutoTokenizer
+from transformers.utils import cached_file
 
 from tercet.utils.errors import UserError, first_line
 from tercet.utils.files import read_json
@@ -21,16 +22,17 @@ def load_hf_tokenizer(
 ) -> Tokenizer:
     """Load a tokenizer in which each of `add_special_tokens` is exactly one id. It always has a pad token."""
     path = str(model_name_or_path)
+    bare = bare_config(path)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            path, use_fast=fast_tokenizer, trust_remote_code=trust_remote_code, **_bare_settings(Path(path))
+            path, use_fast=fast_tokenizer, trust_remote_code=trust_remote_code, **_bare_settings(bare)
         )
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load a tokenizer from {path}: {first_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a config alone
         raise UserError(f"{path} holds no vocabulary. Save the model's tokenizer beside it.")
-    if is_bare(Path(path)):
-        _take_tokens_from_config(tokenizer, read_json(Path(path) / "config.json"))
+    if isinstance(eos := bare.get("eos_token_id"), int) and eos < len(tokenizer):
+        tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(eos)})
     for token in [add_special_tokens] if isinstance(add_special_tokens, str) else add_special_tokens or ():
         register(tokenizer, token)
     if tokenizer.pad_token is None:
@@ -66,23 +68,25 @@ def set_language(tokenizer: Tokenizer, code: str | None) -> None:
         tokenizer.src_lang = tokenizer.tgt_lang = code
 
 
-def is_bare(folder: Path) -> bool:
-    """Whether a model folder has vocabulary files but no tokenizer settings, as DeepSpeed-Chat leaves it."""
-    settings = ("tokenizer_config.json", "tokenizer.json")
-    return (folder / "config.json").is_file() and not any((folder / name).is_file() for name in settings)
+def find_file(model: str, name: str) -> Path | None:
+    """A small file of a model, in its folder or from the hub."""
+    try:
+        found = cached_file(model, name)
+    except OSError:
+        return None
+    return Path(found) if found else None
 
 
-def _bare_settings(folder: Path) -> dict[str, Any]:
-    if not is_bare(folder):
+def bare_config(model: str) -> dict[str, Any]:
+    """The config of a model with vocabulary files but no tokenizer settings, as DeepSpeed-Chat leaves it."""
+    if find_file(model, "tokenizer_config.json") or find_file(model, "tokenizer.json"):
         return {}
-    family = read_json(folder / "config.json").get("model_type")
+    return read_json(config) if (config := find_file(model, "config.json")) else {}
+
+
+def _bare_settings(config: dict[str, Any]) -> dict[str, Any]:
+    family = config.get("model_type")
     if family == "opt":  # shares GPT-2's class, whose default tokens are wrong for it
         ends = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "</s>")
         return ends | {"pad_token": "<pad>", "add_bos_token": True}
     return {"add_bos_token": True} if family in ("llama", "mistral") else {}
-
-
-def _take_tokens_from_config(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    eos = config.get("eos_token_id")
-    if isinstance(eos, int) and eos < len(tokenizer):
-        tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(eos)})

@@ -65,8 +65,12 @@ def deepspeed_settings(role: Role, flags: TrainFlags) -> dict[str, Any]:
         theirs.get("zero_optimization", {}).pop("stage", None)
     merged = _merged(ours, theirs, "", role, flags)
     for key, least in (("offload_optimizer", 1), ("offload_param", 3)):
-        asked = merged["zero_optimization"].get(key, {}).get("device", "none") != "none"
-        if asked and options.trained and options.zero_stage < least:
+        offload = merged["zero_optimization"].get(key, {})
+        if offload.get("nvme_path"):  # engines that shared a folder would overwrite each other's files
+            offload["nvme_path"] += (
+                f"/{options.prefix}{'trained' if options.trained else 'frozen'}-{role.spec.fingerprint}"
+            )
+        if offload.get("device", "none") != "none" and options.trained and options.zero_stage < least:
             raise UserError(f"{flags.deepspeed_config}: {key} needs --{options.prefix}zero_stage {least} or more.")
     return merged
 

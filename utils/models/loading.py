@@ -64,7 +64,7 @@ def _auto_class(spec: ModelSpec, head: Head) -> Any:
 
 def _configured(spec: ModelSpec, head: Head, dropout: float) -> Any:
     config = copy.deepcopy(spec.config)
-    if head in ONE_OUTPUT or spec.is_legacy_scorer:
+    if head in ONE_OUTPUT or (head == "classes" and not spec.is_classifier):
         config.num_labels = 1
     # Through the config, because some models apply dropout as a function and have no module to switch off.
     for part in (config, config.get_text_config()):
