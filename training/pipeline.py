@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
     from tercet.training.step2_reward_model_finetuning import train as step2
     from tercet.training.step3_rlhf_finetuning import train as step3
 
-    _check(stages)
+    stages = _checked(stages)
     if stages.sft.dry_run:
         return
     step1.train(stages.sft)
@@ -97,24 +97,28 @@ def read_stages(argv: Sequence[str]) -> Stages:
     rlhf = stage(
         RLHFFlags, {"actor_model_name_or_path": [sft.folder], "critic_model_name_or_path": [str(folder / "reward")]}
     )
-    if (
-        rlhf.critic_model_name_or_path == str(folder / "reward")
-        and rlhf.critic_model_name_or_path not in rlhf.reward_models
-    ):
-        rlhf = replace(rlhf, critic_model_name_or_path=None)
-    needed = str(folder / "reward") in rlhf.reward_models
-    reward = stage(RewardFlags, {"model_name_or_path": [sft.folder]}) if needed else None
-    if reward and reward.model_name_or_path != sft.folder:
+    if str(folder / "reward") not in rlhf.reward_models:
+        return Stages(folder, sft, None, _without_critic(rlhf, str(folder / "reward")))
+    reward = stage(RewardFlags, {"model_name_or_path": [sft.folder]})
+    if reward.model_name_or_path != sft.folder:
         reward = replace(reward, add_eot_token=sft.add_eot_token, eot_token=reward.eot_token or sft.eot_token)
     return Stages(folder, sft, reward, rlhf)
 
 
-def _check(stages: Stages) -> None:
+def _without_critic(flags: RLHFFlags, critic: str) -> RLHFFlags:
+    """Have the critic start from the actor instead of this model, and keep the rewards."""
+    if flags.critic_model_name_or_path != critic:
+        return flags
+    return replace(flags, critic_model_name_or_path=None, reward_model_name_or_path=flags.reward_models)
+
+
+def _checked(stages: Stages) -> Stages:
     """Plan every stage now. The starting model stands in for those that are yet to be trained."""
     from tercet.training.step1_supervised_finetuning import train as step1
     from tercet.training.step2_reward_model_finetuning import train as step2
     from tercet.training.step3_rlhf_finetuning import planning as step3
     from tercet.utils import loop
+    from tercet.utils.contract import shares_tokens
 
     sft = stages.sft
     say("Checking all stages")
@@ -138,6 +142,9 @@ def _check(stages: Stages) -> None:
         config = copy.deepcopy(scorer.config)
         config.architectures, config.num_labels = ["ForSequenceClassification"], 1
         stand_ins[reward.folder] = replace(scorer, config=config, from_scratch=False)
+        if not shares_tokens(plans[0].contract, plans[1].contract):  # it can give rewards, but not start the critic
+            stages = replace(stages, rlhf=_without_critic(stages.rlhf, reward.folder))
     plans.append(step3.make_plan(inheriting(stages.rlhf), stand_ins))
     for plan in plans:
         loop.check(plan, show=sft.dry_run)
+    return stages

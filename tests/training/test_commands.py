@@ -16,7 +16,7 @@ from tercet.utils.errors import UserError
 from tercet.utils.inference.speaker import Speaker
 from tercet.utils.models.networks import Network
 from tercet.utils.templates import turn
-from tests.support import read_rows, summary, tercet, write_rows
+from tests.support import read_rows, save_model, summary, tercet, train_tokenizer, write_rows
 
 HOSTILE = "<script>alert(1)</script> [bold]{{ 7*7 }}\x1b[2J"
 
@@ -73,6 +73,13 @@ def test_run_checks_every_stage_before_the_first(recipe, tmp_path, flags, messag
     with pytest.raises(UserError, match=message):
         tercet("run", recipe, output_dir=tmp_path / "out", **flags)
     assert not (tmp_path / "out").exists()
+
+
+def test_run_takes_a_reward_model_with_another_tokenizer(recipe, tmp_path):
+    other = save_model(tmp_path / "other", tokenizer=train_tokenizer(350))
+    folder = tercet("run", recipe, output_dir=tmp_path / "out", **{"reward.model_name_or_path": other})
+    sizes = [transformers.AutoConfig.from_pretrained(folder / it).vocab_size for it in ("reward", "rlhf/critic")]
+    assert sizes == [352, 402]  # each with an end token and a pad token
 
 
 def test_a_dry_run_loads_no_weights_and_writes_nothing(recipe, assets, tmp_path, capsys):

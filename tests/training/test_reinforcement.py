@@ -1,5 +1,6 @@
 """Step 3."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 
 from tercet.training.step3_rlhf_finetuning import health, verdict
 from tercet.utils.errors import UserError
-from tests.support import metrics, read_rows, same_weights, save_model, summary, weights, write_rows
+from tercet.utils.recipe import BUNDLED
+from tercet.utils.rollout.cache import Decode
+from tests.support import metrics, read_rows, same_weights, save_model, summary, tercet, weights, write_rows
 
 
 def function(name):
@@ -205,8 +208,6 @@ def test_a_bert_scorer_reads_text_not_the_actors_ids(train, tmp_path):
 
 
 def test_a_reward_model_with_its_own_tokenizer_and_template(train, opt, capsys):
-    from tests.support import tercet
-
     scorer = train("reward", "scorer", model_name_or_path=opt, eot_token=None, max_steps=1)
     row = read_rows(train("rlhf", reward_model_name_or_path=scorer, max_steps=1) / "rollouts.jsonl")[0]
     capsys.readouterr()
@@ -242,6 +243,19 @@ def test_the_pretraining_loss_is_mixed_in(train, tmp_path):
 def test_the_plain_path_trains_too(optimise, tmp_path, family):
     folder = optimise("letter", actor_model_name_or_path=save_model(tmp_path / "actor", family))
     assert not summary(folder)["fast_path"] and max(metrics(folder, "sampler_mismatch")) < 1e-5 and weights(folder)
+
+
+def test_wrong_decoding_is_noticed_at_the_start(train, monkeypatch, capsys):
+    monkeypatch.setattr(Decode, "__call__", lambda self, query, *_: query)
+    folder = train("rlhf", max_steps=1)
+    assert "plain path after all" in capsys.readouterr().err
+    assert not summary(folder)["fast_path"] and metrics(folder, "sampler_mismatch")[0] < 1e-5
+
+
+def test_gsm8ks_reward():
+    exact_match = runpy.run_path(BUNDLED / "gsm8k_reward.py")["exact_match"]
+    texts = ["3 times 400 is $1,200.", "#### 1200.0 (not 7)", "1200 less 1 is 1199", "-1200", "No idea"]
+    assert exact_match(texts, ["3 * 400 = 1200\n#### 1,200"] * 5) == [1, 1, 0, 0, 0]
 
 
 def test_the_verdict_separates_length_and_exposes_hacking():
