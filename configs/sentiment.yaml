@@ -1,0 +1,25 @@
+# distilgpt2 learns to continue the opening of a film review in a positive way. Runs on a CPU.
+#   python scripts/sentiment_prompts.py
+#   tercet rlhf --config configs/sentiment.yaml --output_dir output/sentiment
+# docs/recipes.md has the results, and the flags for GRPO and RLOO.
+actor_model_name_or_path: distilbert/distilgpt2
+reward_model_name_or_path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_label: POSITIVE
+data_path: data/sentiment_train.jsonl
+eval_data_path: data/sentiment_dev.jsonl
+
+objective: text
+max_prompt_seq_len: 32
+max_answer_seq_len: 16
+temperature: 1
+missing_eos_penalty: 0 # a continuation is not meant to end
+
+per_device_generation_batch_size: 64
+per_device_training_batch_size: 32
+max_steps: 20
+actor_learning_rate: 6e-5
+critic_learning_rate: 3e-5
+critic_warmup_steps: 0
+lr_scheduler_type: linear
+kl_coef: 0.1
+eval_interval: 0
