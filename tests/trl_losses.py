@@ -36,12 +36,12 @@ if __name__ == "__main__":
     settings = {"output_dir": tempfile.mkdtemp(), "use_cpu": True, "bf16": False, "report_to": "none"}
     sft, trained = (AutoModelForCausalLM.from_pretrained(it) for it in (assets / "sft", policy))
     scorer = AutoModelForSequenceClassification.from_pretrained(assets / "reward")
-    tokenizer = {"processing_class": AutoTokenizer.from_pretrained(assets / "reward")}
+    tokenizer, scorers = ({"processing_class": AutoTokenizer.from_pretrained(assets / it)} for it in ("sft", "reward"))
     dpo = trl.DPOConfig(**settings, beta=0.3)
     reward = trl.RewardConfig(**settings, center_rewards_coefficient=0.01)
     losses = {
         "dpo": loss(trl.DPOTrainer(trained, sft, dpo, train_dataset=pairs, **tokenizer)),
-        "reward": loss(trl.RewardTrainer(scorer, reward, train_dataset=pairs, **tokenizer)),
+        "reward": loss(trl.RewardTrainer(scorer, reward, train_dataset=pairs, **scorers)),
         "sft": loss(trl.SFTTrainer(sft, trl.SFTConfig(**settings), train_dataset=answers, **tokenizer)),
     }
     print(json.dumps(losses))

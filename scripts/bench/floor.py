@@ -9,6 +9,7 @@ from tercet.utils import distributed
 from tercet.utils.config import ModelOptions
 from tercet.utils.engine.role import Role
 from tercet.utils.memory import cache_per_token
+from tercet.utils.models.linear import use_onednn
 from tercet.utils.models.networks import Policy, Scorer
 from tercet.utils.models.spec import inspect_model
 
@@ -24,11 +25,14 @@ class Hardware:
     def measure(cls) -> "Hardware":
         size = 8192 if torch.cuda.is_available() else 1536
         matrix = torch.randn(size, size, dtype=dtype(), device=distributed.device())
+        layer = torch.nn.Linear(size, size, bias=False).to(matrix).requires_grad_(False)
+        use_onednn(layer)
         block = torch.ones(1 << 28, device=distributed.device())
-        product, read = (
-            min(timed(*call)["seconds"] for _ in range(8)) for call in ((torch.mm, matrix, matrix), (block.sum,))
+        plain, onednn, read = (
+            min(timed(*call)["seconds"] for _ in range(8))
+            for call in ((torch.mm, matrix, matrix), (layer, matrix), (block.sum,))
         )
-        return cls(2 * size**3 / product, block.nbytes / read)
+        return cls(2 * size**3 / min(plain, onednn), block.nbytes / read)
 
 
 class Floor:

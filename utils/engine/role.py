@@ -8,6 +8,7 @@ import torch
 
 from tercet.utils.config import ModelOptions
 from tercet.utils.contract import Contract
+from tercet.utils.models.linear import use_onednn
 from tercet.utils.models.loading import Head, build_model, load_model
 from tercet.utils.models.lora import adapted_layers, add_adapters
 from tercet.utils.models.networks import Network
@@ -37,6 +38,7 @@ class Role:
         """The whole network on the CPU. Fresh weights are the same on every rank."""
         torch.manual_seed(seed)
         model = load_model(self.spec, self.head, self.dtype, self.contract, self.options.dropout)
+        use_onednn(model)
         network = self.kind(model)
         if self.options.lora_dim and self.contract:
             network.adapter = add_adapters(model, self.options, self.contract)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,6 @@ from tercet.utils.models.attention import uses_flash
 from tercet.utils.models.networks import Feed, Policy
 from tercet.utils.rollout.draw import Answer, Request, Rule
 from tercet.utils.rollout.graphs import Graphs, bucket
-from tercet.utils.rollout.narrow import narrow_products
 from tercet.utils.rollout.plain import sample_plainly
 from tercet.utils.rollout.slots import Slots
 
@@ -38,11 +37,7 @@ class Sampler:
         policy.eval()
         if not policy.fast:
             return self._sample_plainly(policy, requests)
-        with ExitStack() as stack:
-            if not policy.sharded:
-                stack.enter_context(narrow_products(policy))
-                if policy.adapter:
-                    stack.enter_context(policy.adapter.token_rows_merged())
+        with policy.adapter.token_rows_merged() if policy.adapter and not policy.sharded else nullcontext():
             answers = self._decode(self._prepare(policy, requests), requests) if requests else []
         while policy.sharded and distributed.largest(0):  # keep serving shards to the ranks that still decode
             batch = Batch.pack([Sample.of(_IDLE.prompt)], distributed.device())
