@@ -40,7 +40,11 @@ def initialize(network: Network, config: dict[str, Any], optimizer: Any = None) 
         for module in network.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(distributed.device()))
-    return _deepspeed().initialize(model=network, optimizer=optimizer, config=config, dist_init_required=False)[0]
+    engine = _deepspeed().initialize(model=network, optimizer=optimizer, config=config, dist_init_required=False)[0]
+    if config["zero_optimization"]["stage"] == 0 and distributed.world_size() == 1:
+        # One rank has nothing to average, yet all gradients would be copied to a buffer and back.
+        engine.buffered_allreduce_fallback = lambda **_: engine._get_gradients_for_reduction()  # zeros for unused ones
+    return engine
 
 
 def validate(config: dict[str, Any]) -> None:

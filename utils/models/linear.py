@@ -4,6 +4,7 @@ torch gives these products to MKL, which runs them at half the speed on AMD's co
 rows of a decoding step. oneDNN ships with torch too.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 FEWEST_WEIGHTS = 1 << 16  # each new shape compiles a kernel, which a small layer never earns back
+KEPT_KERNELS = 64  # every batch has another shape, and the default of 1024 holds on to gigabytes
 WIDEST_COPY = 1 << 14  # oneDNN copies a transposed left factor, which for a vocabulary costs more than it saves
 
 
@@ -18,6 +20,8 @@ def use_onednn(model: nn.Module) -> None:
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     if torch.cuda.is_available() or not x86:
         return
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and torch's in front of it
+        os.environ.setdefault(cache, str(KEPT_KERNELS))
     for layer in model.modules():
         faster = {nn.Linear: _Linear, Conv1D: _Conv1D}.get(type(layer))
         weight: Any = getattr(layer, "weight", None)
