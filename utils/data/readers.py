@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from glob import escape
@@ -25,6 +26,7 @@ TOO_LONG = f"over the limit of {MAX_ROW_CHARACTERS:,} characters for one row."
 Rows = Iterator[tuple[str, dict[Any, Any]]]
 """Each row with its place, such as "train.jsonl, line 7"."""
 
+_WRAPPERS = ("data", "rows", "train", "examples", "instances")
 _OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -70,7 +72,8 @@ def _read_json(stream: IO[bytes], path: Path) -> Rows:
     text, number, first = _text(stream), 1, ""
     while (first := text.readline(MAX_ROW_CHARACTERS + 1)).isspace():
         number += 1
-    if first.lstrip().startswith("[") or first.strip() == "{":
+    wrapped = len(first) > MAX_ROW_CHARACTERS and re.match(rf'\s*\{{\s*"({"|".join(_WRAPPERS)})"\s*:\s*\[', first)
+    if wrapped or first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[")):
         for index, row in enumerate(_unwrapped(_parse(first + text.read(), path, number)), 1):
             yield _checked(f"{path}, row {index}", row)
         return
@@ -84,7 +87,7 @@ def _read_json(stream: IO[bytes], path: Path) -> Rows:
 
 def _unwrapped(document: Any) -> list[Any]:
     if isinstance(document, dict):
-        lists = (document.get(key) for key in ("data", "rows", "train", "examples", "instances"))
+        lists = (document.get(key) for key in _WRAPPERS)
         wrapped = next((rows for rows in lists if isinstance(rows, list) and rows and isinstance(rows[0], dict)), None)
         return wrapped if wrapped and len(document) <= 2 else [document]
     return document if isinstance(document, list) else [document]
@@ -118,7 +121,8 @@ def _checked(place: str, row: Any) -> tuple[str, dict[Any, Any]]:
 
 
 def _read_table(stream: IO[bytes], path: Path) -> Rows:
-    lines = itertools.dropwhile(lambda line: not line[1].strip(" \t\n,;"), _lines(_text(stream), path))
+    # Blank rows may come before the header, and so may Excel's "sep=;".
+    lines = itertools.dropwhile(lambda line: line[1].strip(" \t\n,;|") in ("", "sep="), _lines(_text(stream), path))
     start, header = next(lines, (0, ""))
     try:
         # Only the delimiter is sniffed, and only from the header: text in the rows misleads the sniffer.

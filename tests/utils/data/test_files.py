@@ -35,9 +35,12 @@ SAVED = {
     "array.json": json.dumps(ROWS),
     "pretty.json": "\ufeff\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
     "wrapped.json": json.dumps({"data": ROWS}, indent=2),
+    "wrapped-by-hand.json": '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}",
+    "wrapped-and-long.json": json.dumps({"data": ROWS})[:-1] + " " * readers.MAX_ROW_CHARACTERS + "}",
     "plain.csv": table(","),
     "EXCEL.CSV": "\ufeff" + table(";", ("Prompt", " Completion")).replace("\n", "\r\n") + ";\r\n;\r\n",
     "blank.csv": "\n" + table(",").replace('"\n', '"\n\n'),
+    "sep.csv": "sep=;\n" + table(";"),
     "joined.csv": table(",") + "prompt,completion\n",
     "plain.tsv": table("\t"),
 }
