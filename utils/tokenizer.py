@@ -12,6 +12,8 @@ from tercet.utils.files import read_json
 
 Tokenizer: TypeAlias = Any
 
+_fetched: set[str] = set()  # a run loads one tokenizer many times, and only the first time needs to ask the hub
+
 
 def load_hf_tokenizer(
     model_name_or_path: str,
@@ -23,12 +25,12 @@ def load_hf_tokenizer(
     """Load a tokenizer in which each of `add_special_tokens` is exactly one id. It always has a pad token."""
     path = str(model_name_or_path)
     bare = bare_config(path)
+    settings = {"use_fast": fast_tokenizer, "trust_remote_code": trust_remote_code, **_bare_settings(bare)}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            path, use_fast=fast_tokenizer, trust_remote_code=trust_remote_code, **_bare_settings(bare)
-        )
+        tokenizer = AutoTokenizer.from_pretrained(path, local_files_only=path in _fetched, **settings)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load a tokenizer from {path}: {first_line(error)}") from error
+    _fetched.add(path)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a config alone
         raise UserError(f"{path} holds no vocabulary. Save the model's tokenizer beside it.")
     if isinstance(eos := bare.get("eos_token_id"), int) and eos < len(tokenizer):

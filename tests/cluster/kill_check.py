@@ -10,7 +10,6 @@ import argparse
 import multiprocessing
 import os
 import random
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -32,7 +31,7 @@ SIGNS = {
 
 def start(function, *arguments, **flags):
     def quietly():
-        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         function(*arguments, **flags)
 
     process = multiprocessing.get_context("fork").Process(target=quietly)

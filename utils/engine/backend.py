@@ -23,8 +23,9 @@ def _deepspeed() -> Any:
 
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # On a CPU the first engine would compile this op. A build that is killed leaves a lock that hangs the next start.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The first engine would fill this by running the compiler, only to build a shared-memory op on a CPU.
+    # That takes a while, and a build that is killed leaves a lock that hangs the next start.
+    deepspeed.ops.__compatible_ops__ = {}
     return deepspeed
 
 
