@@ -14,12 +14,15 @@ max_answer_seq_len: 16
 temperature: 1
 missing_eos_penalty: 0 # a continuation is not meant to end
 
-per_device_generation_batch_size: 64
-per_device_training_batch_size: 32
-max_steps: 20
-actor_learning_rate: 6e-5
-critic_learning_rate: 3e-5
+per_device_generation_batch_size: 32
+max_steps: 62 # 1,984 answers
+ppo_epochs: 2
+actor_lora_dim: 16 # for the same reward, adapters drift less far than the full weights
+actor_lora_learning_rate: 1.5e-3
+critic_learning_rate: 1e-4
 critic_warmup_steps: 0
 lr_scheduler_type: linear
-kl_coef: 0.1
+lam: 0.8
+kl_coef: 0.07
 eval_interval: 0
+max_eval_rows: 2000

@@ -111,7 +111,7 @@ def _training(role: Role, ranks: int, tokens: float) -> float:
     inner = max(role.census.body / layers / width - 3 * width, 0)
     layer = tokens * size * (10 * width + 1.5 * inner)
     activations = layer + layers * tokens * width * size if options.gradient_checkpointing else layers * layer
-    logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK) * (4 if size == 4 else 8) * bool(role.census.head)
+    logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK) * (4 if size == 4 else 6) * bool(role.census.head)
     return gradients + max(activations + logits, upcast)
 
 

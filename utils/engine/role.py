@@ -10,6 +10,7 @@ from tercet.utils.config import ModelOptions
 from tercet.utils.contract import Contract
 from tercet.utils.models.linear import use_onednn
 from tercet.utils.models.loading import Head, build_model, load_model
+from tercet.utils.models.logits import keep_logits_unrounded
 from tercet.utils.models.lora import adapted_layers, add_adapters
 from tercet.utils.models.networks import Network
 from tercet.utils.models.spec import ModelSpec
@@ -42,6 +43,7 @@ class Role:
         network = self.kind(model)
         if self.options.lora_dim and self.contract:
             network.adapter = add_adapters(model, self.options, self.contract)
+        keep_logits_unrounded(model)
         if self.options.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
             enable()
