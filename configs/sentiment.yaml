@@ -23,6 +23,6 @@ critic_learning_rate: 1e-4
 critic_warmup_steps: 0
 lr_scheduler_type: linear
 lam: 0.9
-kl_coef: 0.065
+kl_coef: 0.075
 eval_interval: 0
 max_eval_rows: 2000

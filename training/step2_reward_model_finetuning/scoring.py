@@ -65,7 +65,7 @@ def _score_files(judge: Judge, flags: ScoreFlags) -> None:
     runner, margins, remaining = Runner(judge.role, flags), [], records()
     while chunk := list(islice(remaining, ROWS_AT_ONCE)):
         encoded = [_row_or_reason(judge, record) for record in chunk]
-        outputs = iter(runner.map([row for row in encoded if not isinstance(row, str)], "Scoring"))
+        outputs = iter(runner.map([row for row in encoded if not isinstance(row, str)]))
         for record, row in zip(chunk, encoded, strict=True):
             found: dict[str, Any] = {"skipped": row}
             if not isinstance(row, str):

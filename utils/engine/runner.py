@@ -38,12 +38,12 @@ class Runner:
         return network.to(distributed.device())
 
     @torch.no_grad()
-    def map(self, rows: Sequence[Row], label: str = "Evaluating") -> list[Floats]:
+    def map(self, rows: Sequence[Row]) -> list[Floats]:
         """The network's output for each sample, in order, on every rank."""
         self.network.eval()
         self.count_work(rows, passes=1)
         mine = []
-        with progress(label, len(rows)) as update:
+        with progress("Scoring", len(rows)) as update:
             for indices, batch in self._batches(rows, self.flags.per_device_eval_batch_size):
                 if indices or self.network.sharded:
                     mine.append((indices, batch.answer_lengths, self.model(batch)))
