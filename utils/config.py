@@ -209,10 +209,10 @@ class TrainFlags(DataFlags):
     dump_samples: Neutral[str | None] = None
     """Write the encoded training rows to this JSON Lines file."""
 
-    num_train_epochs: Positive[int] = 1
-    """Passes over the data."""
+    num_train_epochs: Positive[int | None] = None
+    """Passes over the data. Default: 1, or as many as --max_steps needs."""
     max_steps: Positive[int | None] = None
-    """Stop after this many updates (step 3: rollout iterations), if the epochs last that long."""
+    """Stop after this many updates (step 3: rollout iterations), or at --num_train_epochs if that comes first."""
     gradient_accumulation_steps: Neutral[Positive[int]] = 1
     """Micro-batches in one update."""
     lr_scheduler_type: Schedule = "cosine"

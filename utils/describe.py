@@ -64,7 +64,7 @@ def _tally_lines(tally: Tally) -> list[str]:
 
 
 def _schedule_line(plan: Plan[Any]) -> str:
-    ranks = f"on {planned_ranks(plan.flags)} rank(s)"
+    ranks = f"on {planned_ranks(plan.flags)} rank(s), in {plan.steps / plan.steps_per_epoch:.3g} epoch(s)"
     if not plan.cache_slots:
         return f"Updates: {plan.steps}, of {plan.sizes.step} rows each, {ranks}"
     answers = plan.sizes.step * plan.flags.answers_per_prompt

@@ -51,8 +51,8 @@ class Plan(Generic[F]):
 
     @property
     def steps(self) -> int:
-        steps = self.steps_per_epoch * self.flags.num_train_epochs
-        return min(steps, self.flags.max_steps or steps)
+        limits = (self.flags.max_steps, self.steps_per_epoch * (self.flags.num_train_epochs or 0))
+        return min(filter(None, limits), default=self.steps_per_epoch)
 
     def batches(self, done: int = 0) -> Iterator[tuple[int, Ints]]:
         """Each remaining step's number and rows. The order depends only on the seed and the epoch."""

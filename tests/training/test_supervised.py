@@ -69,6 +69,14 @@ def test_a_long_line_continues_and_only_its_end_gets_the_end_token(dump, base, t
     assert [id_ for block in blocks for id_ in block[1:]] == [*line[1:], 0, *short, 0]
 
 
+@pytest.mark.parametrize(
+    ("epochs", "most", "steps"), [(None, None, 2), (None, 5, 5), (2, None, 4), (2, 5, 4), (2, 3, 3)]
+)
+def test_how_long_a_stage_runs(train, capsys, epochs, most, steps):
+    train("sft", num_train_epochs=epochs, max_steps=most, per_device_train_batch_size=50, dry_run=True)
+    assert f"Updates: {steps}, of 50 rows each, on 1 rank(s), in {steps / 2:g} epoch(s)" in capsys.readouterr().out
+
+
 def test_a_gpt2_trained_from_scratch_ends_its_own_samples(tmp_path):
     start = save_model(tmp_path / "start", "gpt2")
     (start / "model.safetensors").unlink()

@@ -36,7 +36,7 @@ class RLHFPlan(Plan[RLHFFlags]):
 def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None) -> RLHFPlan:
     """`stand_ins` describe models that earlier stages have yet to write."""
     if flags.enable_test_mode and flags.test_stop_step:
-        flags = replace(flags, max_steps=flags.test_stop_step)
+        flags = replace(flags, max_steps=flags.test_stop_step, num_train_epochs=flags.num_train_epochs or 1)
     length = flags.max_prompt_seq_len + flags.max_answer_seq_len
 
     def inspect(path: str) -> ModelSpec:
