@@ -22,7 +22,7 @@ actor_lora_learning_rate: 1.5e-3
 critic_learning_rate: 1e-4
 critic_warmup_steps: 0
 lr_scheduler_type: linear
-lam: 0.9
-kl_coef: 0.075
+lam: 0.8
+kl_coef: 0.07
 eval_interval: 0
 max_eval_rows: 2000
