@@ -7,7 +7,8 @@ root="$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)"
 work="$(mktemp -d)"
 chmod 755 "$work"
 daemons=()
-trap 'scancel --user root || true; kill "${daemons[@]}"; wait; rm -rf "$work"' EXIT
+# A job that is still ending would wait for ever for a controller that has gone, and slurmd for that job.
+trap 'scancel --user root || true; (await queue_is_empty) || true; kill "${daemons[@]}"; wait; rm -rf "$work"' EXIT
 export PATH="$root/.venv/bin:$PATH" SLURM_CONF="$work/slurm.conf" OMP_NUM_THREADS=1
 
 mkdir "$work/state" "$work/spool"
@@ -52,6 +53,7 @@ await() {
   tail -n 20 "$work"/*.log
   exit 1
 }
+queue_is_empty() { [[ -z $(squeue --noheader) ]]; }
 steps_beyond() { (($(wc -l <"$work/$1/metrics.jsonl") > $2)); }
 logged() { (($(grep -c "$1" "$work/broken.log") >= $2)); }
 submit() {
