@@ -59,6 +59,7 @@ EVERYTHING = {
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(train, interrupted, stage, flags):
     unbroken = train(stage, "unbroken", **flags)
     interrupted(stage, 2, **flags)

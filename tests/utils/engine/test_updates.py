@@ -148,6 +148,7 @@ def test_under_lora_the_reference_never_moves(train, monkeypatch, tmp_path, zero
 @pytest.mark.parametrize(
     "flags", [{}, {"zero_stage": 1}, {"zero_stage": 2, "offload": True}, {"zero_stage": 3}], ids=str
 )
+@pytest.mark.slow
 def test_a_non_finite_gradient_skips_the_update(train, poison, fp16_on_any_device, dtype, flags):
     flags = flags | {"dtype": dtype, "lr_scheduler_type": "constant"}
     one_step = train("sft", "one", max_steps=1, **flags)
@@ -167,6 +168,7 @@ def test_many_in_a_row_stop_the_run(train, poison, tmp_path):
 
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 @pytest.mark.parametrize("prefix", ["actor_", "critic_"])
+@pytest.mark.slow
 def test_align_overflow_skips_both(train, poison, fp16_on_any_device, prefix, zero_stage):
     poison({2}, prefix)
     flags = {"dtype": "fp16", "actor_zero_stage": zero_stage, "critic_zero_stage": zero_stage, "eval_fraction": 0}
