@@ -80,3 +80,10 @@ def dump(base, tmp_path):
         return support.read_rows(tmp_path / "dump.jsonl")
 
     return run
+
+
+@pytest.fixture
+def eager_release(tmp_path):
+    """A --deepspeed_config under which ZeRO-3 frees a tiny model's weights as it would a large one's."""
+    limits = ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "stage3_max_live_parameters")
+    return support.write_rows(tmp_path / "release.json", [{"zero_optimization": dict.fromkeys(limits, 0)}])

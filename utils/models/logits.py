@@ -4,35 +4,28 @@ Rounded to bf16, a logit near 20 is off by up to 0.06 nats, and GPT-2's, which l
 The sampler, the trainer and the reference would each round their own way, and that noise would count as KL.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+_replaced: list[Any] = []
 
 
 def keep_logits_unrounded(model: Any) -> None:
-    """By hooks, since the output layer may be peft's, which calls `linear` itself."""
+    """Swap `linear` while the output layer runs. That layer may be peft's, and ZeRO-3 has a `linear` of its own."""
     if (layer := model.get_output_embeddings()) is not None and model.dtype != torch.float32:
-        layer.register_forward_pre_hook(_enter)
-        layer.register_forward_hook(_leave, always_call=True)
+        layer.register_forward_pre_hook(_swap)
+        layer.register_forward_hook(_restore, always_call=True)
 
 
-class _Unrounded(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_linear if func is nn.functional.linear else func)(*args, **kwargs or {})
+def _swap(*_: object) -> None:
+    _replaced.append(nn.functional.linear)
+    vars(nn.functional)["linear"] = _linear
 
 
-_MODE = _Unrounded()
-
-
-def _enter(*_: object) -> None:
-    _MODE.__enter__()
-
-
-def _leave(*_: object) -> None:
-    _MODE.__exit__(None, None, None)
+def _restore(*_: object) -> None:
+    vars(nn.functional)["linear"] = _replaced.pop()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -33,11 +33,17 @@ def test_outputs_and_gradients_are_those_of_the_stock_layer(make, rows):
 
 
 @pytest.mark.parametrize(
-    "flags", [{"gradient_checkpointing": True, "zero_stage": 2}, {"zero_stage": 3}, {"lora_dim": 4}], ids=str
+    "flags",
+    [
+        {"gradient_checkpointing": True, "zero_stage": 2},
+        {"zero_stage": 3},
+        {"lora_dim": 4, "zero_stage": 3, "gradient_checkpointing": True},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_training_is_the_same_with_and_without(train, tmp_path, monkeypatch, family, flags):
-    flags = flags | {"model_name_or_path": save_model(tmp_path / "model", family)}
+def test_training_is_the_same_with_and_without(train, tmp_path, monkeypatch, eager_release, family, flags):
+    flags = flags | {"model_name_or_path": save_model(tmp_path / "model", family), "deepspeed_config": eager_release}
     stock = train("sft", "stock", **flags)
     monkeypatch.setattr(linear, "FEWEST_WEIGHTS", 0)
     swapped(torch.nn.Linear(2, 2))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from tercet.utils.models import head
 from tercet.utils.models.logits import keep_logits_unrounded
 from tests.support import metrics, save_model
 
@@ -40,3 +41,14 @@ def test_in_bf16_the_sampler_agrees_with_the_trainer(train, tmp_path, flags):
         **{"add_eot_token": True, "eot_token": "<|end|>", "dtype": "bf16"} | flags,
     )
     assert max(metrics(folder, "sampler_mismatch")) < 0.01
+
+
+@pytest.mark.parametrize("lora_dim", [0, 4])
+def test_zero_3_keeps_them_unrounded_in_recomputed_chunks(train, tmp_path, monkeypatch, eager_release, lora_dim):
+    far_from_zero(model := tmp_path / "model")
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 10_000)
+    flags = {"model_name_or_path": model, "dtype": "bf16", "lora_dim": lora_dim, "add_eot_token": None}
+    flags["deepspeed_config"] = eager_release
+    whole, sharded = (train("sft", f"zero-{it}", zero_stage=it, gradient_checkpointing=True, **flags) for it in (0, 3))
+    assert metrics(sharded, "loss")[0] == pytest.approx(metrics(whole, "loss")[0], abs=1e-4)
+    assert metrics(sharded, "grad_norm")[0] == pytest.approx(metrics(whole, "grad_norm")[0], rel=0.02)
