@@ -9,6 +9,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import datasets
+import numpy as np
 import peft
 import torch
 import transformers
@@ -39,6 +40,10 @@ def train_with_trl(plan: RLHFPlan, scratch: str) -> Any:
         moments.add(logits)
         return moments.standardise(logits).tolist()
 
+    # TRL pads prompts on the left and scores them without position ids, which gives GPT-2 wrong log-probabilities.
+    # Prompts of one length need no padding.
+    prompts = datasets.Dataset.from_json(flags.data_path[0])
+    lengths = np.array(list(map(len, plan.contract.tokenizer(list(prompts["prompt"]))["input_ids"])))
     config = RLOOConfig(
         output_dir=scratch,
         seed=flags.seed,
@@ -63,7 +68,7 @@ def train_with_trl(plan: RLHFPlan, scratch: str) -> Any:
         flags.actor_model_name_or_path,
         positive,
         config,
-        train_dataset=datasets.Dataset.from_json(flags.data_path[0]),
+        train_dataset=prompts.select(np.flatnonzero(lengths == np.bincount(lengths).argmax())),
         peft_config=peft.LoraConfig(
             r=flags.actor_lora_dim, lora_alpha=flags.actor_lora_dim, target_modules="all-linear"
         ),
