@@ -60,8 +60,9 @@ def progress(label: str, total: int, done: int = 0, eager: bool = False) -> Iter
     """
     if console.is_terminal and speaks() and not eager:
         columns = (TextColumn(label), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
-        detail_column = TextColumn("{task.description}", markup=False)
-        with Progress(*columns, detail_column, console=console, transient=True) as bar:
+        # The figures take what room is left, so that a narrow terminal keeps the bar and the ETA.
+        detail_column = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
+        with Progress(*columns, detail_column, console=console, transient=True, expand=True) as bar:
             task = bar.add_task("", total=total, completed=done)
             yield lambda now, detail: bar.update(task, completed=now, description=detail)
         return
