@@ -140,6 +140,7 @@ def test_nothing_hangs_when_one_ranks_answers_end_at_once(assets, tmp_path):
         "actor_zero_stage": 3,
         "unpin_actor_parameters": True,
         "temperature": 0.2,
+        "max_steps": 1,
     }
     flags |= {"per_device_generation_batch_size": 1, "max_answer_seq_len": 30, "output_dir": tmp_path / "out"}
     on_two_ranks(tmp_path, [words("rlhf", **stage_flags("rlhf", assets, **flags))])

@@ -135,7 +135,8 @@ def test_rewards_combine_and_are_logged_apart(train, assets):
 
 def test_functions_get_messages_where_the_data_has_them(optimise, tmp_path):
     rows = [{"prompt": [{"role": "user", "content": f"Q{index}"}], "extra": {"value": 3}} for index in range(8)]
-    assert metrics(optimise("conversational", data_path=write_rows(tmp_path / "rows.jsonl", rows)), "reward") == [3]
+    folder = optimise("conversational", data_path=write_rows(tmp_path / "rows.jsonl", rows), max_steps=1)
+    assert metrics(folder, "reward") == [3]
 
 
 @pytest.mark.parametrize(
