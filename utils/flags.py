@@ -28,8 +28,12 @@ def parse(kind: type[F], argv: Sequence[str], prog: str) -> F:
         tyro.cli(kind, args=["--help"], prog=prog, use_underscores=True, config=_STYLE)
     given = resolve(split(argv), names(kind))
     recipe = read_recipe(" ".join(given["config"])) if "config" in given else Recipe()
-    # A recipe with sections serves several stages, so it may share flags that this one lacks.
-    foreign = [name for name in recipe.shared if recipe.sections and name not in names(kind)]
+    # A recipe with sections serves several stages, so it may share flags that this one lacks. A near miss is a typo.
+    foreign = [
+        name
+        for name in recipe.shared
+        if recipe.sections and not difflib.get_close_matches(name, names(kind), cutoff=0.9)
+    ]
     if foreign:
         warn(f"Skipping the recipe's {', '.join(foreign)}: {prog} has no such flag.")
     shared = resolve({name: it for name, it in recipe.shared.items() if name not in foreign}, names(kind))

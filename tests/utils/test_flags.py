@@ -47,6 +47,7 @@ def test_yaml_as_people_write_it(tmp_path):
     [
         ("learning_rat3: 1", "Did you mean --learning_rate"),
         ("kl_coef: 1", "Unknown flag --kl_coef"),
+        ("learnig_rate: 1\nsft: {seed: 1}", "Did you mean --learning_rate"),
         ("sft: {learnig_rate: 1}", "Did you mean --learning_rate"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1", "not valid YAML"),
