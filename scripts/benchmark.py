@@ -48,7 +48,7 @@ class Options:
     """An HH file whose lengths the "real" cases take. Without it, only the fixed ones (256 + 256) run."""
     json: Path | None = None
     """Write everything to this file, again after each case."""
-    shapes: tuple[Literal["tiny", "small", "opt-1.3b", "llama-1b"], ...] = ()
+    shapes: tuple[Literal["tiny", "small", "small-llama", "opt-1.3b", "llama-1b"], ...] = ()
     """Default: small on a CPU; opt-1.3b and llama-1b on a GPU. `speedup` is about the first."""
     cases: tuple[str, ...] = tuple(CASES)
     """Which cases to run."""
@@ -112,7 +112,8 @@ def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
     """Run one side in a process of its own, which also makes the peak memory its own."""
     task, result = Path(work.models) / "workload.json", Path(work.models) / "result.json"
     work.save(task)
-    command = [sys.executable, "-m", "scripts.bench.worker", way, str(task), str(result)]
+    # A direct child would inherit this process's peak memory as its own. One started by `timeout` does not.
+    command = ["timeout", "--foreground", "1h", sys.executable, "-m", "scripts.bench.worker", way, task, result]
     paths = os.pathsep.join(filter(None, (*sys.path[:2], os.environ.get("PYTHONPATH"))))
     process = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True, check=False
@@ -161,7 +162,9 @@ def write(report: dict[str, Any], options: Options) -> None:
 
 
 def show(shape: str, found: dict[str, Any]) -> None:
-    table = Table("case", "side", "seconds", "phases", "tokens/s", "peak GiB", "of floor", title=shape)
+    table = Table("case", "side", "seconds", "phases", "tokens/s", "peak GiB", "of floor", title=shape, box=None)
+    for column in table.columns[:2]:
+        column.no_wrap = True
     for case, sides in found["cases"].items():
         for side, it in sides.items():
             if "error" in it:

@@ -25,15 +25,19 @@ def _opt(width: int, layers: int, heads: int, **settings: Any) -> dict[str, Any]
     return {"model_type": "opt", "vocab_size": 50272, "dropout": 0.0, **sizes, **settings}
 
 
-_LLAMA = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
-_LLAMA |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+def _llama(width: int, layers: int, heads: int, vocabulary: int = 50272) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4, "vocab_size": vocabulary}
+    return {"model_type": "llama", "tie_word_embeddings": True, **sizes}
+
 
 # The actor's config and the critic's, then the sequences in an iteration and in an update.
 SHAPES = {
     "tiny": (_opt(32, 2, 2, vocab_size=512), _opt(16, 2, 2, vocab_size=512), 4, 2),
     "small": (_opt(512, 6, 8), _opt(256, 6, 4), 8, 8),
+    "small-llama": (_llama(512, 6, 8), _llama(256, 6, 4), 8, 8),
     "opt-1.3b": (_opt(2048, 24, 32), _opt(1024, 24, 16, word_embed_proj_dim=512, do_layer_norm_before=False), 64, 16),
-    "llama-1b": (_LLAMA, _LLAMA, 64, 16),
+    "llama-1b": (_llama(2048, 16, 32, 128256), _llama(2048, 16, 32, 128256), 64, 16),
 }
 
 
