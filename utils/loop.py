@@ -55,7 +55,9 @@ def run(plan: P, make_task: Callable[[P], Task]) -> None:
         task.close()  # not after an error: it may wait for other ranks
     del task
     gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_available():  # the next stage of `tercet run` starts afresh
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _train(plan: Plan[Any], task: Task, folder: Path) -> None:
