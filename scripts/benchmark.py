@@ -7,10 +7,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / ".editable")]
@@ -24,6 +25,8 @@ from scripts.bench.floor import Floor, Hardware
 from scripts.bench.workload import MAX_ANSWER, MAX_PROMPT, SHAPES, Workload
 from tercet.utils.log import results, say
 
+GPU_SHAPES = ("opt-1.3b", "llama-1b", "llama-7b-lora")
+SIDES = ("tercet", "baseline", "trl", "transformers")
 GENERATION = ["generation.dynamic_cache", "generation.compiled_static_cache", "generation.continuous_batching"]
 # For each case, the ways in which each side can do it. A side's fastest way counts.
 CASES = {
@@ -38,6 +41,11 @@ CASES = {
     "rollouts_real": {"tercet": ["ours.rollouts"], "transformers": GENERATION},
     "rollouts_fixed": {"tercet": ["ours.rollouts"]},
 }
+LORA_CASES = {"ppo_fixed": {"tercet": ["ours.ppo"]}}  # these show that a large actor fits, and have no rival
+
+
+def one_of(names: Iterable[str]) -> Any:
+    return tyro.conf.arg(constructor=tyro.extras.literal_type_from_choices(names))
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,11 @@ class Options:
     """An HH file whose lengths the "real" cases take. Without it, only the fixed ones (256 + 256) run."""
     json: Path | None = None
     """Write everything to this file, again after each case."""
-    shapes: tuple[Literal["tiny", "small", "small-llama", "opt-1.3b", "llama-1b"], ...] = ()
-    """Default: small on a CPU; opt-1.3b and llama-1b on a GPU. `speedup` is about the first."""
-    cases: tuple[str, ...] = tuple(CASES)
+    shapes: tuple[Annotated[str, one_of(SHAPES)], ...] = ()
+    """Default: small on a CPU; opt-1.3b, llama-1b and llama-7b-lora on a GPU. `speedup` is about the first."""
+    cases: tuple[Annotated[str, one_of(CASES)], ...] = tuple(CASES)
     """Which cases to run."""
-    sides: tuple[str, ...] = ("tercet", "baseline", "trl", "transformers")
+    sides: tuple[Annotated[str, one_of(SIDES)], ...] = SIDES
     """Which sides to run."""
     warmup: int = 1
     """Steps that are not timed."""
@@ -70,37 +78,46 @@ def main(options: Options) -> None:
     versions = {name: version(name) for name in ("torch", "transformers", "deepspeed")}
     report: dict[str, Any] = {"hardware": {"device": device, **asdict(hardware)}, "versions": versions, "shapes": {}}
     say(f"{device}: {hardware.flops / 1e9:.0f} GFLOP/s, {hardware.bandwidth / 1e9:.0f} GB/s")
-    for shape in options.shapes or (("opt-1.3b", "llama-1b") if torch.cuda.is_available() else ("small",)):
+    for shape in options.shapes or (GPU_SHAPES if torch.cuda.is_available() else ("small",)):
         with tempfile.TemporaryDirectory() as folder:
             workload.write_models(shape, Path(folder))
             torch.cuda.empty_cache()
-            found = report["shapes"].setdefault(shape, {"cases": {}, "speedup": {}})
+            found = report["shapes"].setdefault(shape, {"cases": {}, "speedup": {}, "checks": {}})
             if options.scaling:
                 found["scaling"] = scaling(shape, folder, options)
-            for case in () if options.scaling else options.cases:
-                if options.lengths_from or case.endswith("fixed"):
-                    found["cases"][case] = run_case(case, shape, folder, hardware, options)
-                    found["speedup"] = speedups(found["cases"])
-                    write(report, options)
+            for case, ways in cases(shape, options).items():
+                found["cases"][case] = run_case(case, ways, shape, folder, hardware, options)
+                found |= {"speedup": speedups(found["cases"]), "checks": checks(found["cases"])}
+                write(report, options)
             write(report, options)
             show(shape, found)
 
 
-def run_case(case: str, shape: str, folder: str, hardware: Hardware, options: Options) -> dict[str, Any]:
-    (task, kind), (*_, sequences, update) = case.split("_"), SHAPES[shape]
+def cases(shape: str, options: Options) -> dict[str, dict[str, list[str]]]:
+    return {
+        case: {side: ways for side, ways in sides.items() if side in options.sides}
+        for case, sides in (LORA_CASES if SHAPES[shape].lora_dim else CASES).items()
+        if case in options.cases and not options.scaling and (options.lengths_from or case.endswith("fixed"))
+    }
+
+
+def run_case(
+    case: str, rivals: dict[str, list[str]], shape: str, folder: str, hardware: Hardware, options: Options
+) -> dict[str, Any]:
+    (task, kind), sequences, update = case.split("_"), SHAPES[shape].sequences, SHAPES[shape].update
     steps = options.warmup + options.repeats
     lengths = [(MAX_PROMPT, MAX_ANSWER, MAX_ANSWER)] * sequences * steps
     if kind == "real" and options.lengths_from:
         lengths = workload.real_lengths(options.lengths_from, len(lengths))
-    work = Workload(folder, sequences, update, steps, workload.examples(shape, lengths))
+    work = Workload(folder, sequences, update, steps, workload.examples(shape, lengths), SHAPES[shape].lora_dim)
     batches = list(work.batches(update if task in ("sft", "reward") else sequences))[options.warmup :]
     floor = statistics.mean(Floor(work, hardware).seconds(task, batch) for batch in batches)
     timed = [example for batch in batches for example in batch]
     tokens = sum(len(it["chosen"]) + 1 + len(it["prompt"]) * (task != "rollouts") for it in timed)
     tokens += sum(len(it["prompt"]) + len(it["rejected"]) + 1 for it in timed) * (task == "reward")
     sides = {}
-    for side in filter(options.sides.__contains__, CASES[case]):
-        ways = {way: measure(way, work, options.warmup) for way in CASES[case][side]}
+    for side, names in rivals.items():
+        ways = {way: measure(way, work, options.warmup) for way in names}
         way = min(ways, key=lambda way: ways[way].get("seconds", float("inf")))
         sides[side] = ways[way] | {"way": way, "other_ways": {it: ways[it] for it in ways if it != way}}
         if seconds := ways[way].get("seconds"):
@@ -113,7 +130,17 @@ def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
     task, result = Path(work.models) / "workload.json", Path(work.models) / "result.json"
     work.save(task)
     # A direct child would inherit this process's peak memory as its own. One started by `timeout` does not.
-    command = ["timeout", "--foreground", "1h", sys.executable, "-m", "scripts.bench.worker", way, task, result]
+    command = [
+        "timeout",
+        "--foreground",
+        "1h",
+        sys.executable,
+        "-m",
+        "scripts.bench.worker",
+        way,
+        str(task),
+        str(result),
+    ]
     paths = os.pathsep.join(filter(None, (*sys.path[:2], os.environ.get("PYTHONPATH"))))
     process = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True, check=False
@@ -139,16 +166,29 @@ def speedups(cases: dict[str, Any]) -> dict[str, float]:
     return found
 
 
+def checks(cases: dict[str, Any]) -> dict[str, float]:
+    """PPO's memory beside the baseline's and the dry run's estimate, and whether the sampler is still right."""
+    found = {}
+    for case, sides in cases.items():
+        if case.startswith("ppo") and "steps" in (ours := sides.get("tercet", {})):
+            notes = [step["notes"] for step in ours["steps"]]
+            found[f"{case}_sampler_mismatch"] = max(it["sampler_mismatch"] for it in notes)
+            if "peak_bytes" in sides.get("baseline", {}):
+                found[f"{case}_peak_over_baseline"] = ours["peak_bytes"] / sides["baseline"]["peak_bytes"]
+            if torch.cuda.is_available():  # a CPU's peak also counts the libraries
+                found[f"{case}_estimate_over_peak"] = notes[0]["estimated_bytes"] / ours["peak_bytes"]
+    return found
+
+
 def scaling(shape: str, folder: str, options: Options) -> dict[str, Any]:
     """Prompts of 32 tokens. The long run is of the smallest batch, so that a leak would stand out."""
-    size, steps = SHAPES[shape][3], options.warmup + options.repeats
+    size, steps = SHAPES[shape].update, options.warmup + options.repeats
     runs = {"base": (size, 25, steps), "10x answer": (size, 250, steps), "10x batch": (10 * size, 25, steps)}
     found = {}
     for name, (sequences, answer, count) in (runs | {"200 iterations": (2, 4, 200)}).items():
         examples = workload.examples(shape, [(32, answer, answer)] * sequences * count)
-        found[name] = measure(
-            "ours.ppo", Workload(folder, sequences, min(size, sequences), count, examples), options.warmup
-        )
+        work = Workload(folder, sequences, min(size, sequences), count, examples, SHAPES[shape].lora_dim)
+        found[name] = measure("ours.ppo", work, options.warmup)
         peaks = [step["notes"]["peak_bytes_so_far"] / 2**30 for step in found[name].get("steps", ())]
         say(f"  {name}: peak GiB " + " ".join(f"{peak:.3f}" for peak in peaks[:: max(len(peaks) // 9, 1)]))
     return found
@@ -175,6 +215,7 @@ def show(shape: str, found: dict[str, Any]) -> None:
             table.add_row(case, side, f"{it['seconds']:.2f}", phases, *figures)
     results.print(table)
     results.print("\n".join(f"{name}: {ratio:.2f}x" for name, ratio in found["speedup"].items()))
+    results.print("\n".join(f"{name}: {value:.2g}" for name, value in found["checks"].items()))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+import torch
 from pytest import approx
 
 from tests.support import ROOT, environment, execute, metrics, summary, words, write_rows
@@ -47,6 +48,19 @@ def test_the_benchmark_runs(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert set(report["speedup"]) == {"ppo_real", "ppo_vs_trl"}
     assert set(report["shapes"]["tiny"]["cases"]["ppo_real"]["tercet"]["phases"]) == {"generate", "score", "train"}
+    checks = report["shapes"]["tiny"]["checks"]
+    assert checks["ppo_real_sampler_mismatch"] < 1e-4
+    # Models this small need less than the gigabyte on which the benchmark measures bandwidth, so a side that
+    # inherited the benchmark's own peak would show it.
+    assert report["shapes"]["tiny"]["cases"]["ppo_real"]["tercet"]["peak_bytes"] < 2**30 or torch.cuda.is_available()
+
+
+def test_the_benchmark_runs_a_lora_actor_alone(tmp_path):
+    flags = {"shapes": "tiny-lora", "warmup": 0, "repeats": 1, "json": tmp_path / "out.json"}
+    execute(sys.executable, *words(ROOT / "scripts/benchmark.py", **flags))
+    found = json.loads((tmp_path / "out.json").read_text())["shapes"]["tiny-lora"]
+    assert {case: list(sides) for case, sides in found["cases"].items()} == {"ppo_fixed": ["tercet"]}
+    assert found["checks"]["ppo_fixed_sampler_mismatch"] < 1e-4
 
 
 def test_a_wheel_holds_only_tercet_and_runs_the_quickstart_from_anywhere(assets, tmp_path):

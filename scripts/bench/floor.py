@@ -37,7 +37,7 @@ class Hardware:
 
 class Floor:
     def __init__(self, work: Workload, hardware: Hardware) -> None:
-        actor = Role(inspect_model(work.actor), Policy, "language", None, ModelOptions(), dtype())
+        actor = Role(inspect_model(work.actor), Policy, "language", None, ModelOptions(lora_dim=work.lora_dim), dtype())
         self.critic = Role(inspect_model(work.critic), Scorer, "score", None, ModelOptions(), dtype()).census
         self.actor, self.cache_per_token = actor.census, cache_per_token(actor)
         self.work, self.hardware = work, hardware
@@ -48,7 +48,7 @@ class Floor:
         actor_pass = 2 * (self.actor.body * (prompts + answers) + self.actor.head * answers) / self.hardware.flops
         critic_token = 2 * self.critic.body / self.hardware.flops
         actor_step, critic_step = (
-            OPTIMIZER_BYTES * it.total / self.hardware.bandwidth for it in (self.actor, self.critic)
+            OPTIMIZER_BYTES * it.trained / self.hardware.bandwidth for it in (self.actor, self.critic)
         )
         if task == "sft":
             return 3 * actor_pass + actor_step
@@ -58,7 +58,8 @@ class Floor:
         if task == "rollouts":
             return rollouts
         updates = self.work.sequences / self.work.update
-        return rollouts + 4 * actor_pass + 5 * critic_token * (prompts + answers) + updates * (actor_step + critic_step)
+        passes = (3 if self.work.lora_dim else 4) * actor_pass + 5 * critic_token * (prompts + answers)
+        return rollouts + passes + updates * (actor_step + critic_step)
 
     def _decoding(self, batch: list[Example]) -> float:
         """Each step reads the weights once, and each live row's cache."""

@@ -61,6 +61,7 @@ def _reinforcement(work: Workload) -> step3.Reinforcement:
         critic_model_name_or_path=work.critic,
         per_device_generation_batch_size=work.sequences,
         per_device_training_batch_size=work.update,
+        actor_lora_dim=work.lora_dim,
         max_answer_seq_len=max(lengths.values()),
         **_data(work),
     )

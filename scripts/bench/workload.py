@@ -25,19 +25,31 @@ def _opt(width: int, layers: int, heads: int, **settings: Any) -> dict[str, Any]
     return {"model_type": "opt", "vocab_size": 50272, "dropout": 0.0, **sizes, **settings}
 
 
-def _llama(width: int, layers: int, heads: int, vocabulary: int = 50272) -> dict[str, Any]:
+def _llama(width: int, layers: int, heads: int, **settings: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4, "vocab_size": vocabulary}
-    return {"model_type": "llama", "tie_word_embeddings": True, **sizes}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
+    return {"model_type": "llama", "vocab_size": 50272, "tie_word_embeddings": True, **sizes, **settings}
 
 
-# The actor's config and the critic's, then the sequences in an iteration and in an update.
+@dataclass(frozen=True)
+class Shape:
+    actor: dict[str, Any]
+    critic: dict[str, Any]
+    sequences: int  # in an iteration
+    update: int  # and in an update
+    lora_dim: int = 0  # the actor's, in PPO
+
+
+_OPT_350M = _opt(1024, 24, 16, word_embed_proj_dim=512, do_layer_norm_before=False)
+_LLAMA_1B = _llama(2048, 16, 32, vocab_size=128256)
 SHAPES = {
-    "tiny": (_opt(32, 2, 2, vocab_size=512), _opt(16, 2, 2, vocab_size=512), 4, 2),
-    "small": (_opt(512, 6, 8), _opt(256, 6, 4), 8, 8),
-    "small-llama": (_llama(512, 6, 8), _llama(256, 6, 4), 8, 8),
-    "opt-1.3b": (_opt(2048, 24, 32), _opt(1024, 24, 16, word_embed_proj_dim=512, do_layer_norm_before=False), 64, 16),
-    "llama-1b": (_llama(2048, 16, 32, 128256), _llama(2048, 16, 32, 128256), 64, 16),
+    "tiny": Shape(_opt(32, 2, 2, vocab_size=512), _opt(16, 2, 2, vocab_size=512), 4, 2),
+    "tiny-lora": Shape(_llama(32, 2, 4, vocab_size=512), _opt(16, 2, 2, vocab_size=512), 4, 2, lora_dim=4),
+    "small": Shape(_opt(512, 6, 8), _opt(256, 6, 4), 8, 8),
+    "small-llama": Shape(_llama(512, 6, 8), _llama(256, 6, 4), 8, 8),
+    "opt-1.3b": Shape(_opt(2048, 24, 32), _OPT_350M, 64, 16),
+    "llama-1b": Shape(_LLAMA_1B, _LLAMA_1B, 64, 16),
+    "llama-7b-lora": Shape(_llama(4096, 32, 32, intermediate_size=14336), _OPT_350M, 64, 16, lora_dim=16),
 }
 
 
@@ -60,6 +72,7 @@ class Workload:
     update: int
     steps: int  # the warm-up included
     examples: list[Example]
+    lora_dim: int
 
     @property
     def actor(self) -> str:
@@ -95,7 +108,7 @@ def timed(action: Callable[..., object], *arguments: Any) -> Timing:
 
 
 def write_models(shape: str, folder: Path) -> None:
-    actor, critic, *_ = SHAPES[shape]
+    actor, critic = SHAPES[shape].actor, SHAPES[shape].critic
     words = ["<unk>", "<pad>", "</s>", *(f"t{id_}" for id_ in range(3, actor["vocab_size"]))]
     backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -131,7 +144,7 @@ def examples(shape: str, lengths: list[tuple[int, int, int]]) -> list[Example]:
     generator = np.random.default_rng(0)
 
     def ids(count: int) -> list[int]:
-        return generator.integers(3, SHAPES[shape][0]["vocab_size"], count).tolist()
+        return generator.integers(3, SHAPES[shape].actor["vocab_size"], count).tolist()
 
     return [{"prompt": ids(prompt), "chosen": ids(good - 1), "rejected": ids(bad - 1)} for prompt, good, bad in lengths]
 
