@@ -44,15 +44,18 @@ def train_with_trl(plan: RLHFPlan, scratch: str) -> Any:
     # Prompts of one length need no padding.
     prompts = datasets.Dataset.from_json(flags.data_path[0])
     lengths = np.array(list(map(len, plan.contract.tokenizer(list(prompts["prompt"]))["input_ids"])))
+    updates = flags.per_device_generation_batch_size * flags.answers_per_prompt // plan.sizes.update
     config = RLOOConfig(
         output_dir=scratch,
         seed=flags.seed,
         num_generations=flags.answers_per_prompt,
         per_device_train_batch_size=plan.sizes.update,
+        steps_per_generation=updates,
         num_iterations=flags.ppo_epochs,
-        max_steps=plan.steps * flags.ppo_epochs,
+        max_steps=plan.steps * flags.ppo_epochs * updates,
         max_completion_length=flags.max_answer_seq_len,
         learning_rate=flags.actor_lora_learning_rate,
+        weight_decay=flags.actor_weight_decay,
         lr_scheduler_type=flags.lr_scheduler_type,
         warmup_steps=0.03,
         adam_beta2=flags.adam_betas[1],
