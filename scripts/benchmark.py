@@ -90,7 +90,8 @@ def main(options: Options) -> None:
                 found |= {"speedup": speedups(found["cases"]), "checks": checks(found["cases"])}
                 write(report, options)
             write(report, options)
-            show(shape, found)
+            if found["cases"]:
+                show(shape, found)
 
 
 def cases(shape: str, options: Options) -> dict[str, dict[str, list[str]]]:
