@@ -85,8 +85,10 @@ def main(options: Options) -> None:
             found = report["shapes"].setdefault(shape, {"cases": {}, "speedup": {}, "checks": {}})
             if options.scaling:
                 found["scaling"] = scaling(shape, folder, options)
-            for case, ways in cases(shape, options).items():
-                found["cases"][case] = run_case(case, ways, shape, folder, hardware, options)
+                write(report, options)
+                continue
+            for case, rivals in cases(shape, options).items():
+                found["cases"][case] = run_case(case, rivals, shape, folder, hardware, options)
                 found |= {"speedup": speedups(found["cases"]), "checks": checks(found["cases"])}
                 write(report, options)
             write(report, options)
@@ -98,7 +100,7 @@ def cases(shape: str, options: Options) -> dict[str, dict[str, list[str]]]:
     return {
         case: {side: ways for side, ways in sides.items() if side in options.sides}
         for case, sides in (LORA_CASES if SHAPES[shape].lora_dim else CASES).items()
-        if case in options.cases and not options.scaling and (options.lengths_from or case.endswith("fixed"))
+        if case in options.cases and (options.lengths_from or case.endswith("fixed"))
     }
 
 
@@ -130,18 +132,9 @@ def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
     """Run one side in a process of its own, which also makes the peak memory its own."""
     task, result = Path(work.models) / "workload.json", Path(work.models) / "result.json"
     work.save(task)
+    worker = [sys.executable, "-m", "scripts.bench.worker", way, str(task), str(result)]
     # A direct child would inherit this process's peak memory as its own. One started by `timeout` does not.
-    command = [
-        "timeout",
-        "--foreground",
-        "1h",
-        sys.executable,
-        "-m",
-        "scripts.bench.worker",
-        way,
-        str(task),
-        str(result),
-    ]
+    command = ["timeout", "--foreground", "1h", *worker]
     paths = os.pathsep.join(filter(None, (*sys.path[:2], os.environ.get("PYTHONPATH"))))
     process = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True, check=False
