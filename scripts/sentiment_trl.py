@@ -44,7 +44,7 @@ def train_with_trl(plan: RLHFPlan, scratch: str) -> Any:
     # Prompts of one length need no padding.
     prompts = datasets.Dataset.from_json(flags.data_path[0])
     lengths = np.array(list(map(len, plan.contract.tokenizer(list(prompts["prompt"]))["input_ids"])))
-    updates = flags.per_device_generation_batch_size * flags.answers_per_prompt // plan.sizes.update
+    updates = plan.sizes.step * flags.answers_per_prompt // plan.sizes.update
     config = RLOOConfig(
         output_dir=scratch,
         seed=flags.seed,
