@@ -83,7 +83,7 @@ def measure(task: Reinforcement, ranks: int) -> tuple[float, int]:
 
     with ExitStack() as stubs:
         stubs.enter_context(patch.multiple(distributed, gather=gather, world_size=lambda: ranks, largest=int))
-        stubs.enter_context(patch.object(task.rollouts.sampler, "sample", sample))
+        stubs.enter_context(patch.object(task.rollouts.actor.sampler, "sample", sample))
         stubs.enter_context(patch("tercet.training.step3_rlhf_finetuning.trajectory.Rollout.collected", collected))
         for runner in task.runners.values():
             stubs.enter_context(patch.object(runner, "model", Idle()))

@@ -1,13 +1,17 @@
 """Checks from outside: TRL's losses, the benchmark, and installed copies."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from pytest import approx
 
+from tercet.training.step3_rlhf_finetuning.update import Updates
 from tests.support import ROOT, environment, execute, metrics, summary, words, write_rows
 
 pytestmark = pytest.mark.slow
@@ -29,6 +33,41 @@ def test_losses_equal_trls(train, assets):
     policy = train("dpo", "one", **whole | start, beta=0.3, max_steps=1)
     output = execute(sys.executable, ROOT / "tests/trl_losses.py", assets, policy)
     assert ours == approx(json.loads(next(line for line in output.splitlines() if line.startswith('{"dpo"'))), abs=1e-4)
+
+
+POLICY_LOSSES = {
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
+    "dr_grpo": {"loss_type": "dr_grpo", "max_completion_length": 12},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
+}
+
+
+def test_policy_losses_and_their_gradients_are_trls(train, assets, tmp_path, monkeypatch):
+    """The old log-probabilities are disturbed, so that clips and caps are in force."""
+    cases, ours, update, noise = [], [], Updates.__call__, np.random.default_rng(0)
+
+    def disturbed(self, experience, targets, number):
+        own = experience.rollout.own
+        old = [it.log_probs + noise.normal(size=len(it.log_probs)).astype(np.float32) for it in own]
+        if self.flags.algorithm == "gspo":  # TRL gives an answer's tokens the mean of their corrections
+            own[:] = [replace(it, log_probs=given) for it, given in zip(own, old, strict=True)]
+        lists = {"prompts": [it.sample.prompt for it in own], "answers": [it.sample.answer for it in own], "old": old}
+        lists |= {"sampled": [it.log_probs for it in own], "advantages": [it[0] for it in targets.advantages]}
+        cases.append({name: [it.tolist() for it in rows] for name, rows in lists.items()})
+        cases[-1]["config"] = POLICY_LOSSES[self.flags.algorithm]
+        return update(self, replace(experience, old=old), targets, number)
+
+    monkeypatch.setattr(Updates, "__call__", disturbed)
+    whole = {"dynamic_sampling": "false", "mask_truncated_completions": "false", "max_steps": 1, "eval_fraction": 0}
+    for name in POLICY_LOSSES:
+        folder = train("rlhf", name, algorithm=name, max_tokens_per_batch=300, max_grad_norm=1e9, **whole)
+        ours.append([metrics(folder, figure)[0] for figure in ("loss", "grad_norm")])
+        assert metrics(folder, "clip_fraction")[0] > 0.02
+    file = write_rows(tmp_path / "cases.jsonl", cases)
+    output = execute(sys.executable, ROOT / "tests/trl_policy_losses.py", assets / "sft", file)
+    theirs = json.loads(re.search("^losses (.*)", output, re.MULTILINE)[1])
+    assert np.array(ours) == approx(np.array(theirs), abs=1e-4)
 
 
 def test_the_benchmark_runs(tmp_path):

@@ -13,6 +13,7 @@ from tercet.utils.options.flags import DecodingFlags
 class ChatFlags(DecodingFlags):
     """Talk to a model. Each line is a message; `clear` forgets the conversation, and `quit` ends it."""
 
+    # Models
     path: str
     """The model: a folder or a hub id."""
 

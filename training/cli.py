@@ -10,7 +10,7 @@ COMMANDS = {
     "run": ("pipeline", "all three stages, from a recipe"),
     "sft": ("step1_supervised_finetuning.main", "step 1: supervised fine-tuning"),
     "reward": ("step2_reward_model_finetuning.main", "step 2: the reward model"),
-    "rlhf": ("step3_rlhf_finetuning.main", "step 3: PPO, GRPO or RLOO"),
+    "rlhf": ("step3_rlhf_finetuning.main", "step 3: PPO, GRPO and its relatives, or distillation"),
     "dpo": ("step2_dpo_finetuning.main", "direct preference optimisation"),
     "compare": ("step1_supervised_finetuning.prompt_eval", "two models' answers side by side"),
     "score": ("step2_reward_model_finetuning.rw_eval", "the reward of a pair, one sample or a file"),

@@ -13,10 +13,10 @@ from tercet.training.step2_reward_model_finetuning.flags import RewardFlags
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.utils.errors import UserError
 from tercet.utils.log import say, speaks
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import Settings, TrainFlags
 from tercet.utils.options.launch import relaunch
 from tercet.utils.options.parser import build, layered, names, resolve, split
-from tercet.utils.options.recipe import Recipe, Settings, read_recipe
+from tercet.utils.options.recipe import Recipe, read_recipe
 from tercet.utils.options.stored import run_of
 
 F = TypeVar("F", bound=TrainFlags)

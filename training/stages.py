@@ -10,10 +10,10 @@ from tercet.training.step2_dpo_finetuning.flags import DPOFlags
 from tercet.training.step2_reward_model_finetuning.flags import RewardFlags
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.utils.errors import UserError
-from tercet.utils.options.flags import Flags, TrainFlags
+from tercet.utils.options.flags import Flags, Settings, TrainFlags
 from tercet.utils.options.launch import relaunch
 from tercet.utils.options.parser import build, gather, names
-from tercet.utils.options.recipe import Recipe, Settings
+from tercet.utils.options.recipe import Recipe
 
 F = TypeVar("F", bound=Flags)
 
@@ -59,5 +59,10 @@ def _earlier_stages(settings: Settings) -> Settings:
     if not (beside / "sft/config.json").is_file():
         raise UserError(f"{beside / 'sft'} holds no model. Run step 1 there, or give --actor_model_name_or_path.")
     found = {"actor_model_name_or_path": [str(beside / "sft")]}
-    has_rewards = settings.keys() & {"reward_model_name_or_path", "reward_function"}
+    has_rewards = settings.keys() & {
+        "reward_model_name_or_path",
+        "reward_function",
+        "environment",
+        "teacher_model_name_or_path",
+    }
     return found if has_rewards else found | {"critic_model_name_or_path": [str(beside / "reward")]}

@@ -26,7 +26,7 @@ from scripts.bench.workload import (
 )
 from tercet.utils import distributed
 from tercet.utils.engine import backend
-from tercet.utils.objectives.losses import clipped_surrogate, preference_loss, value_loss
+from tercet.utils.objectives.losses import Ratios, clipped, preference_loss, value_loss
 from tercet.utils.run.metrics import Clock
 
 WIDTH = MAX_PROMPT + MAX_ANSWER
@@ -91,9 +91,8 @@ def _train(
     for step in reversed(range(values.shape[1])):
         advantages[:, step] = running = rewards[:, step] + following - values[:, step] + 0.95 * running
         following = values[:, step]
-    _update(
-        actor, clipped_surrogate(_log_probs(actor, ids)[:, answer], old[:, answer], advantages, 0.2)[0][acted].mean()
-    )
+    ratios = Ratios(_log_probs(actor, ids)[:, answer], old[:, answer], (), (0.8, 1.2))
+    _update(actor, clipped(ratios, advantages)[0][acted].mean())
     _update(critic, value_loss(critic(ids)[:, :-1][:, answer], values, advantages + values, 0.2)[acted].mean())
 
 

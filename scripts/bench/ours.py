@@ -106,7 +106,7 @@ def _reinforcement(work: Workload) -> step3.Reinforcement:
 
 
 def _with_forced_lengths(task: step3.Reinforcement, work: Workload) -> step3.Reinforcement:
-    sampler, sample = task.rollouts.sampler, task.rollouts.sampler.sample
+    sampler, sample = task.rollouts.actor.sampler, task.rollouts.actor.sampler.sample
     sampler.rule = replace(sampler.rule, stop_ids=())
 
     def forced(policy: Policy, requests: Sequence[Request]) -> list[Answer]:

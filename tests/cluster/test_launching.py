@@ -168,4 +168,4 @@ def test_an_output_folder_that_is_not_shared_is_refused(assets, tmp_path):
 
 
 def test_sigkill_loses_nothing():
-    assert execute(sys.executable, ROOT / "tests/cluster/kill_check.py", "--kills", 3).count("bit-identical") == 3
+    assert execute(sys.executable, ROOT / "tests/cluster/kill_check.py", "--kills", 3).count("bit-identical") == 4

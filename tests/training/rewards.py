@@ -43,3 +43,7 @@ def infinite(completions, trainer_state, **_):
 
 def too_few(completions, **_):
     return [0.0]
+
+
+def even(completion_ids, **_):
+    return [len(ids) % 2 == 0 for ids in completion_ids]

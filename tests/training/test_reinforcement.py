@@ -69,7 +69,7 @@ def test_ratios_are_one_at_learning_rate_zero_despite_dropout_in_the_config(opti
     assert metrics(folder, "ratio") == approx([1] * 3, abs=1e-5) and metrics(folder, "clip_fraction") == [0] * 3
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo", "dapo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_held_out_reward_follows_the_sign(optimise, algorithm, sign):
     flags = {

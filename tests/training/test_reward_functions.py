@@ -63,7 +63,7 @@ def test_answers_that_get_only_none_are_left_out(optimise, algorithm, capsys):
             return [None if trainer_state.global_step == 2 or at % 3 == 0 else 7 for at in range(len(completions))]
     """
     flags = {"missing_eos_penalty": 0, "kl_coef": 0, "critic_warmup_steps": 0, "eval_fraction": 0.15}
-    folder = optimise(code, algorithm=algorithm, num_generations=3, **flags)
+    folder = optimise(code, algorithm=algorithm, num_generations=3, eval_num_generations=1, **flags)
     assert metrics(folder, "unscored") == [8, 24, 8] and metrics(folder, "grad_norm") == [0, 0, 0]
     assert summary(folder)["after"]["reward"] == 7 and "which are left out" in capsys.readouterr().err
     assert (

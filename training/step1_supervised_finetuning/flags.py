@@ -12,8 +12,11 @@ class SFTFlags(OneModelFlags):
 
     stage = "sft"
 
+    # Data
     sft_only_data_path: Neutral[tuple[str, ...]] = ()
     """More data, all of which goes to step 1 whatever --data_split says."""
+
+    # Method
     train_on_prompts: bool = False
     """Put prompts in the loss too, not only answers."""
     join_lines: bool = False
@@ -22,6 +25,8 @@ class SFTFlags(OneModelFlags):
     """With --objective denoise: the share of tokens that is masked."""
     mean_span_length: Positive[float] = 3.5
     """With --objective denoise: the mean of the Poisson distribution of span lengths, in tokens."""
+
+    # Tokens and templates
     language_code: str | None = None
     """For mBART: the language of the text, such as en_XX."""
 

@@ -17,10 +17,13 @@ PROMPTS_AT_ONCE = 16
 class CompareFlags(DecodingFlags):
     """Show two models' answers side by side."""
 
+    # Models
     model_name_or_path_baseline: str
     """The model before tuning."""
     model_name_or_path_finetune: str
     """The model after tuning."""
+
+    # Data
     language: Literal["English", "Chinese", "Japanese"] = "English"
     """Which built-in prompts to use."""
     prompts: tuple[str, ...] = ()

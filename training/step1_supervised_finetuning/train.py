@@ -30,6 +30,7 @@ from tercet.utils.tokens.tokenizer import added_around, set_language
 
 def make_plan(flags: SFTFlags) -> Plan[SFTFlags]:
     spec = open_model(flags.model_name_or_path, flags, flags.from_scratch)
+    flags = flags.for_width(spec.width)
     if spec.family == "encoder-decoder":
         return _plan_seq2seq(flags, spec)
     spec.require_causal("the model of step 1")

@@ -29,6 +29,7 @@ from tercet.utils.tokens.contract import settle_contract
 
 def make_plan(flags: DPOFlags) -> Plan[DPOFlags]:
     spec = open_model(flags.model_name_or_path, flags, flags.from_scratch)
+    flags = flags.for_width(spec.width)
     spec.require_causal("DPO's policy")
     contract = settle_contract(spec.path, flags, flags.objective)
     role = Role(spec, Policy, "language", contract, flags.model_options(), choose_dtype(flags))

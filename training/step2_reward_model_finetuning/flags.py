@@ -14,10 +14,16 @@ class RewardFlags(OneModelFlags):
 
     per_device_train_batch_size: Neutral[Positive[int]] = 8
     """Pairs on each device in a micro-batch."""
+
+    # Method
     center_rewards_coefficient: NonNegative[float] = 0.01
     """Weight of the loss term that keeps scores near zero."""
+
+    # Evaluation
     eval_iters: Neutral[Positive[int | None]] = None
     """Evaluate at most this many batches of --per_device_eval_batch_size pairs on each device."""
+
+    # From DeepSpeed-Chat
     num_padding_at_beginning: Neutral[int | None] = None
     """Accepted from DeepSpeed-Chat; changes nothing."""
 
@@ -26,10 +32,13 @@ class RewardFlags(OneModelFlags):
 class ScoreFlags(DataFlags):
     """Print a reward model's raw scores for a pair, one sample or a file. Without any, it scores two built-in pairs."""
 
+    # Models
     model_name_or_path: str
     """A step 2 model, DeepSpeed-Chat's, or any sequence classifier."""
     reward_label: str | None = None
     """Of a classifier with several classes, the one whose logit is the score."""
+
+    # Data
     prompt: str | None = None
     """The prompt of a pair or a sample."""
     answer: str | None = None
@@ -40,6 +49,8 @@ class ScoreFlags(DataFlags):
     """The worse answer to --prompt."""
     data_path: tuple[str, ...] = ()
     """Score every row of these files, and print a JSON line for each."""
+
+    # From DeepSpeed-Chat
     num_padding_at_beginning: int | None = None
     """Accepted from DeepSpeed-Chat; changes nothing."""
 

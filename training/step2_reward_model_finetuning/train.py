@@ -33,6 +33,7 @@ PAIRS_FOR_OFFSET = 64  # of the training rows, if none are held out
 
 def make_plan(flags: RewardFlags) -> Plan[RewardFlags]:
     spec = open_model(flags.model_name_or_path, flags, flags.from_scratch)
+    flags = flags.for_width(spec.width)
     spec.require_causal("the model of step 2")
     contract = settle_contract(spec.path, flags, flags.objective)
     separate_pad_token(contract)

@@ -1,13 +1,13 @@
 """From scores to an advantage for every action."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
-from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
-from tercet.utils import distributed
+from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, token_mean
 from tercet.utils.batch import Floats
 from tercet.utils.objectives import advantages as estimators
 from tercet.utils.stats import RunningMoments
@@ -56,6 +56,7 @@ class Experience:
     old: list[Floats] | None  # the actor's log-probabilities; None if there is one update, which computes them anyway
     reference: list[Floats]
     values: list[Floats]  # empty without a critic
+    teacher: Sequence[Floats] = ()  # its log-probabilities less the actor's
 
     @property
     def log_ratios(self) -> list[Floats]:
@@ -67,8 +68,8 @@ class Experience:
 class Targets:
     advantages: list[Floats]  # as in `Experience`
     returns: list[Floats]  # what a critic learns
-    kl_weight: float  # of the KL term in the loss
-    scored: list[int]  # the places of all ranks' answers that are not left out
+    kl_weight: float = 1.0  # of the KL term in the loss
+    scored: Sequence[int] = ()  # the places of all ranks' answers that are not left out
 
 
 def estimate(experience: Experience, scores: NDArray[np.float64], kl_coef: float, flags: RLHFFlags) -> Targets:
@@ -76,32 +77,46 @@ def estimate(experience: Experience, scores: NDArray[np.float64], kl_coef: float
 
     In every method, a nat of KL costs `kl_coef` deviations of the reward, and a penalty as many as it says.
     """
-    rollout, method, log_ratios = experience.rollout, flags.method, experience.log_ratios
-    in_reward, in_loss = (kl_coef * (method.kl_in == place) for place in ("reward", "loss"))
-    penalties = flags.missing_eos_penalty * np.array([not it.stopped for it in rollout.own], dtype=float)
-    scored = np.flatnonzero(~np.isnan(scores)).tolist()
-    if method.has_critic:
-        finals = scores[rollout.places] - penalties
-        raw = [
-            estimators.gae(estimators.token_rewards(final, log_ratio, in_reward), values, flags.gamma, flags.lam)
-            for final, log_ratio, values in zip(finals, log_ratios, experience.values, strict=True)
-        ]
-        # Centred, but not rescaled, or a small penalty would act like a large one.
-        mean = token_mean([it for it, final in zip(raw, finals, strict=True) if not np.isnan(final)])
-        returns = [advantages + values for advantages, values in zip(raw, experience.values, strict=True)]
-        return Targets([advantages - mean for advantages in raw], returns, in_loss, scored)
+    rollout = experience.rollout
+    in_reward, in_loss = (kl_coef * (flags.method.kl_in == place) for place in ("reward", "loss"))
+    cut = np.array([not it.stopped for it in rollout.own], dtype=float)
+    by_method = _from_critic if flags.method.has_critic else _from_groups
+    targets = by_method(experience, scores, flags.missing_eos_penalty * cut, in_reward, flags)
+    if experience.teacher:
+        pairs = zip(targets.advantages, experience.teacher, strict=True)
+        targets = replace(targets, advantages=[own + flags.distill_coef * gaps for own, gaps in pairs])
+    masked = rollout.pooled(cut) > 0 if flags.mask_truncated_completions else False
+    scored = np.flatnonzero(~(np.isnan(scores) | masked)).tolist()
+    return replace(targets, kl_weight=targets.kl_weight * in_loss, scored=scored)
 
-    # Costs stay out of the estimator, which might blow them up in a group whose rewards are tied.
-    costs = rollout.pooled(penalties + in_reward * np.array([log_ratio.sum() for log_ratio in log_ratios]))
+
+def _from_critic(
+    experience: Experience, scores: NDArray[np.float64], penalties: NDArray[np.float64], kl: float, flags: RLHFFlags
+) -> Targets:
+    """The critic learns the plain returns, and only the policy trades bias for variance (Yue et al., 2025)."""
+    finals, raw, returns = scores[experience.rollout.places] - penalties, [], []
+    for final, log_ratio, values in zip(finals, experience.log_ratios, experience.values, strict=True):
+        rewards = estimators.token_rewards(final, log_ratio, kl)
+        lambdas = (estimators.policy_lambda(len(values)), 1.0) if flags.lam is None else (flags.lam, flags.lam)
+        raw.append(estimators.gae(rewards, values, flags.gamma, lambdas[0]))
+        returns.append(estimators.gae(rewards, values, flags.gamma, lambdas[1]) + values)
+    # Centred, but not rescaled, or a small penalty would act like a large one.
+    mean = token_mean([it for it, final in zip(raw, finals, strict=True) if not np.isnan(final)])
+    return Targets([advantages - mean for advantages in raw], returns)
+
+
+def _from_groups(
+    experience: Experience, scores: NDArray[np.float64], penalties: NDArray[np.float64], kl: float, flags: RLHFFlags
+) -> Targets:
+    """Costs stay out of the estimator, which might blow them up in a group whose rewards are tied."""
+    rollout, log_ratios = experience.rollout, experience.log_ratios
+    costs = rollout.pooled(penalties + kl * np.array([log_ratio.sum() for log_ratio in log_ratios]))
     groups, costs = (np.where(np.isnan(scores), np.nan, it).reshape(-1, rollout.group_size) for it in (scores, costs))
-    relative = getattr(estimators, method.estimator)(groups)
+    if flags.method.estimator == "leave_one_out":
+        relative = estimators.leave_one_out(groups)
+    else:
+        relative = estimators.group_relative(groups, flags.scale_rewards)
     gain = estimators.amplification(relative, groups)
     each = (relative - gain * estimators.leave_one_out(costs)).ravel()[rollout.places]
     spread = [np.full_like(log_ratio, advantage) for log_ratio, advantage in zip(log_ratios, each, strict=True)]
-    return Targets(spread, [], gain * in_loss, scored)
-
-
-def token_mean(arrays: list[Floats]) -> float:
-    """Over the arrays of all ranks."""
-    total, count = distributed.total([sum(it.sum(dtype=np.float64) for it in arrays), sum(map(len, arrays))])
-    return float(total / max(count, 1))
+    return Targets(spread, [], gain)

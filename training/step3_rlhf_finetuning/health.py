@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tercet.training.step3_rlhf_finetuning.planning import JUDGE, RLHFPlan
+from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan
+from tercet.training.step3_rlhf_finetuning.scorers import JUDGE
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
 from tercet.utils import distributed
 from tercet.utils.log import warn
@@ -33,7 +34,14 @@ def describe_answers(rollout: Rollout) -> dict[str, float]:
         "entropy": -log_prob / tokens,
         "distinct_answers": len(set(rollout.pooled([zlib.crc32(text.encode()) for text in texts]))) / answers,
         "diversity": min(count_distinct(distributed.gather(pairs)) / max(tokens - answers, 1), 1.0),
-    }
+    } | _tool_use(rollout)
+
+
+def _tool_use(rollout: Rollout) -> dict[str, float]:
+    uses = [it.use for it in rollout.own if it.use]
+    counts = [len(uses), sum(it.calls for it in uses), sum(len(it.errors) for it in uses)]
+    answers, calls, errors = distributed.total(counts)
+    return {"tool_calls": calls / answers, "tool_errors": errors / answers} if answers else {}
 
 
 @dataclass
@@ -46,9 +54,10 @@ class Health:
         if start is None:
             start = self.first_step = self.first_step or now
         # A function says what is right, and a second scorer is independent. A reward model may be exploited.
-        voucher = JUDGE if JUDGE in now else "reward" if plan.flags.reward_function or JUDGE in plan.scorers else ""
+        trusted = plan.scorers.check or JUDGE in plan.scorers.by_name or not plan.scorers.weights
+        voucher = JUDGE if JUDGE in now else "reward" if trusted else ""
         right = now.get(voucher, -math.inf) >= start.get(voucher, 0.0)
-        found = symptoms(now, start, plan.flags.kl_warning, right)
+        found = symptoms(now, start, math.inf if "teacher" in plan.roles else plan.flags.kl_warning, right)
         for kind in (kind for kind in found if kind not in self.warnings):
             self.warnings[kind] = f"Step {step}: {found[kind]}"
             warn(self.warnings[kind])
@@ -87,6 +96,11 @@ def symptoms(now: Mapping[str, float], start: Mapping[str, float], kl_limit: flo
         found["saturated"] = (
             "Rewards are saturated: all answers get nearly the same score, so there is little to learn from. "
             "Use a reward that tells them apart, or stop here."
+        )
+    if enough and now.get("tool_errors", 0) > now.get("tool_calls", 0) / 2:
+        found["tools"] = (
+            f"{now['tool_errors'] / now['tool_calls']:.0%} of tool calls fail. rollouts.jsonl has their results. If "
+            "the model writes bad calls, teach it the form in step 1."
         )
     if now.get("sampler_mismatch", 0.0) > MISMATCH_LIMIT:
         found["mismatch"] = (

@@ -1,4 +1,4 @@
-"""Step 3: optimise a policy against rewards, with PPO, GRPO or RLOO.
+"""Step 3: optimise a policy against rewards, or towards a teacher.
 
 Run it with `python`, under the `deepspeed` launcher, or as `tercet rlhf`.
 """

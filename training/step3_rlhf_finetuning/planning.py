@@ -1,19 +1,20 @@
 """Step 3's plan: its models, rewards, prompts and batch sizes, all checked before any weights load."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
-from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
+from tercet.training.step3_rlhf_finetuning.scorers import Scorers
+from tercet.training.step3_rlhf_finetuning.teacher import in_teachers_format, teacher_role, teachers_contract
 from tercet.utils.data.encoding import Encoding
 from tercet.utils.data.rows import Blocks
 from tercet.utils.data.sources import open_source
-from tercet.utils.data.splits import load_rows
+from tercet.utils.data.splits import load_rows, load_splits
 from tercet.utils.engine.from_checkpoint import open_model
 from tercet.utils.engine.reference import reference_roles
-from tercet.utils.engine.reward_model import RewardModel, doubts_about, plan_reward_model
 from tercet.utils.engine.role import Role
 from tercet.utils.errors import UserError
 from tercet.utils.models.export import separate_pad_token
@@ -22,20 +23,14 @@ from tercet.utils.models.networks import Critic, Policy
 from tercet.utils.models.spec import ModelSpec
 from tercet.utils.options.flags import ModelOptions
 from tercet.utils.options.launch import planned_ranks
-from tercet.utils.options.stored import SUMMARY, read_own
-from tercet.utils.run.identity import IMPORTS
 from tercet.utils.run.plan import Generation, Plan, Sizes
 from tercet.utils.tokens.contract import Contract, settle_contract, shares_tokens
-
-JUDGE = "judge"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RLHFPlan(Plan[RLHFFlags]):
     generation: Generation
-    scorers: dict[
-        str, RewardModel | RewardFunction
-    ]  # the rewards in the order of their weights, then JUDGE if there is one
+    scorers: Scorers
     pretraining: Blocks | None
 
 
@@ -47,43 +42,19 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     def inspect(path: str) -> ModelSpec:
         return (stand_ins or {}).get(path) or open_model(path, flags)
 
-    spec = inspect(flags.actor_model_name_or_path)
-    spec.require_causal("the actor")
-    contract = settle_contract(spec.path, flags, flags.objective)
-    actor = Role(spec, Policy, "language", contract, flags.model_options("actor_"), choose_dtype(flags))
-    roles = {"actor": actor, **reference_roles(actor, flags.offload_reference_model)}
-    # Models that bring no contract take the actor's end token.
-    inherited = replace(flags, add_eot_token=bool(contract.eot_token), eot_token=contract.eot_token, chat_template=None)
-    if flags.method.has_critic:
-        critic = inspect(flags.critic_model_name_or_path or flags.actor_model_name_or_path)
-        roles["critic"] = _critic_role(critic, actor, contract, inherited)
+    flags, contract, roles = _policies(flags, inspect)
+    held = ModelOptions("critic_", flags.critic_zero_stage, four_bit=flags.load_in_4bit)
+    scorers = Scorers(flags, contract, inspect, held.frozen(flags.offload_reward_model))
+    if flags.algorithm != "distill":
+        scorers.require_reward()
+    roles |= scorers.roles
 
-    def reward_model(path: str, label: str | None) -> RewardModel:
-        options = ModelOptions("critic_", flags.critic_zero_stage, four_bit=flags.load_in_4bit).frozen(
-            flags.offload_reward_model
-        )
-        if "value_shift" in inspect(path).card:
-            raise UserError(
-                f"{path} is a critic that step 3 saved. It predicts rewards, and cannot give them. Name the reward "
-                "with --reward_model_name_or_path or --reward_function."
-            )
-        return plan_reward_model(inspect(path), inherited, options, label, contract.objective)
-
-    scorers = _named([reward_model(path, flags.reward_label) for path in flags.reward_models], flags)
-    if flags.judge_model_name_or_path:
-        scorers[JUDGE] = reward_model(flags.judge_model_name_or_path, flags.judge_label)
-    elif flags.judge_function:
-        scorers[JUDGE] = RewardFunction(flags.judge_function, flags.reward_timeout)
-    roles |= {name: scorer.role for name, scorer in scorers.items() if isinstance(scorer, RewardModel)}
-
-    splits, prompt_tokens, answer_tokens = load_prompts(flags, contract, [role.spec for role in roles.values()])
+    specs, limits = [role.spec for role in roles.values()], (flags.max_prompt_seq_len, flags.max_answer_seq_len)
+    load = partial(load_splits, flags, contract)
+    splits, prompt_tokens, answer_tokens = load_prompts(load, specs, limits, scorers.toolbox)
     flags, length = replace(flags, max_answer_seq_len=answer_tokens), prompt_tokens + answer_tokens
-    functions = {name: scorer for name, scorer in scorers.items() if isinstance(scorer, RewardFunction)}
-    for function in functions.values():
-        function.try_on(splits.train.records([0])[0], contract)
-    decisive: dict[str, object] = {"rewards": list(scorers)}
-    decisive |= {f"code of {name}": it.fingerprint for name, it in functions.items()}
-    decisive |= {f"{IMPORTS} {name}": it.imports_fingerprint for name, it in functions.items()}
+    scorers.try_on(splits.train.records([0])[0])
+    decisive = scorers.identity
     if pretraining := _pretraining(flags, contract, length):
         text = hashlib.sha256(pretraining.texts.values("digest").tobytes()).hexdigest()[:16]
         decisive["--unsupervised_dataset_name"] = f"{text}, in blocks of {length}"
@@ -92,13 +63,31 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
         *(flags, contract, splits, splits.train, splits.held_out, roles, sizes, micro_batch),
         generation=_generation(flags, sizes, answer_tokens),
         also_decisive=decisive,
-        concerns=[
-            doubt for path in flags.reward_models if path not in (stand_ins or {}) for doubt in _doubts(inspect(path))
-        ],
+        concerns=scorers.doubts(),
         visitors=("reference",) if "reference" in roles and not flags.kl_coef else (),
         scorers=scorers,
         pretraining=pretraining,
     )
+
+
+def _policies(flags: RLHFFlags, inspect: Callable[[str], ModelSpec]) -> tuple[RLHFFlags, Contract, dict[str, Role]]:
+    """The flags with what the models settle, and the models that read the actor's tokens."""
+    spec = inspect(flags.actor_model_name_or_path)
+    spec.require_causal("the actor")
+    flags = flags.for_width(spec.width, "actor_")
+    if teacher := inspect(flags.teacher_model_name_or_path) if flags.teacher_model_name_or_path else None:
+        taught = teachers_contract(teacher, flags)
+        flags = in_teachers_format(flags, spec, taught)
+    contract = settle_contract(spec.path, flags, flags.objective)
+    actor = Role(spec, Policy, "language", contract, flags.model_options("actor_"), choose_dtype(flags))
+    roles = {"actor": actor, **reference_roles(actor, flags.offload_reference_model)}
+    if teacher:
+        roles["teacher"] = teacher_role(teacher, taught, actor, flags.offload_reference_model)
+    if flags.method.has_critic:
+        critic = inspect(flags.critic_model_name_or_path or flags.actor_model_name_or_path)
+        flags = flags.for_width(critic.width, "critic_")
+        roles["critic"] = _critic_role(critic, actor, contract, contract.handed_on(flags))
+    return flags, contract, roles
 
 
 def _critic_role(spec: ModelSpec, actor: Role, contract: Contract, flags: RLHFFlags) -> Role:
@@ -117,24 +106,6 @@ def _critic_role(spec: ModelSpec, actor: Role, contract: Contract, flags: RLHFFl
     critics = replace(contract, tokenizer=own.tokenizer, new_ids=own.new_ids)
     separate_pad_token(critics)
     return Role(spec, Critic, "value", critics, flags.model_options("critic_"), actor.dtype)
-
-
-def _doubts(scorer: ModelSpec) -> list[str]:
-    """About a model from step 2. Format 1 has the audit only in the summary beside it."""
-    if scorer.card.get("score_offset") is None:
-        return []
-    audit = scorer.card.get("audit") or read_own(scorer.folder / SUMMARY, ["audit"]).get("audit")
-    return doubts_about(f"The reward model {scorer.path}", audit)
-
-
-def _named(models: list[RewardModel], flags: RLHFFlags) -> dict[str, RewardModel | RewardFunction]:
-    functions = [RewardFunction(entry, flags.reward_timeout) for entry in flags.reward_function]
-    rewards: list[RewardModel | RewardFunction] = [*models, *functions]
-    scorers: dict[str, RewardModel | RewardFunction] = {}
-    for scorer in rewards:
-        name = "reward/" + (scorer.name if isinstance(scorer, RewardFunction) else "model")
-        scorers[f"{name}_{len(scorers) + 1}" if name in scorers else name] = scorer
-    return scorers
 
 
 def _pretraining(flags: RLHFFlags, contract: Contract, length: int) -> Blocks | None:

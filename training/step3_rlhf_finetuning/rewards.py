@@ -1,4 +1,4 @@
-"""Raw scores, from models and functions. Each rank scores its own answers."""
+"""Raw scores, from models, functions and a teacher. Each rank scores its own answers."""
 
 import json
 from collections import defaultdict
@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import TrainerState
 
-from tercet.training.step3_rlhf_finetuning.functions import Returned, RewardFunction
-from tercet.training.step3_rlhf_finetuning.planning import JUDGE, RLHFPlan
-from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, Trajectory
+from tercet.training.step3_rlhf_finetuning.conventions import Case, Returned
+from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
+from tercet.training.step3_rlhf_finetuning.scorers import JUDGE, Scorers
+from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, Trajectory, token_mean
 from tercet.utils import distributed
-from tercet.utils.batch import Sample
+from tercet.utils.batch import Floats, Sample
 from tercet.utils.engine.reward_model import Reading, RewardModel
 from tercet.utils.engine.runner import Runner
 from tercet.utils.errors import UserError
@@ -30,6 +31,7 @@ class Scores:
     values: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # counts, and what functions gave `log_metric`
     extras: dict[str, list[Any]] = field(default_factory=dict)  # what they gave `log_extra`, for this rank's answers
+    teacher: list[Floats] = field(default_factory=list)  # its log-probabilities less the actor's, for the same
 
     def figures(self) -> dict[str, float]:
         known = {name: values[~np.isnan(values)] for name, values in self.values.items()}
@@ -37,39 +39,45 @@ class Scores:
 
 
 class Rewards:
-    def __init__(self, plan: RLHFPlan, runners: Mapping[str, Runner]) -> None:
-        self.plan, self.runners = plan, runners
-        names = [name for name in plan.scorers if name != JUDGE]
-        self.weights = dict(zip(names, plan.flags.reward_weights or [1.0] * len(names), strict=True))
+    def __init__(self, scorers: Scorers, runners: Mapping[str, Runner]) -> None:
+        self.scorers, self.runners, self.contract = scorers, runners, scorers.contract
         self._reads_actors_ids = {
             name
-            for name, scorer in plan.scorers.items()
-            if isinstance(scorer, RewardModel)
-            and (own := scorer.role.contract)
-            and own.template.source == plan.contract.template.source
-            and shares_tokens(plan.contract, own)
+            for name, role in scorers.roles.items()
+            if (own := role.contract)
+            and own.template.source == self.contract.template.source
+            and shares_tokens(self.contract, own)
         }
 
-    def __call__(self, rollout: Rollout, step: int, with_judge: bool = False) -> Scores:
-        scorers = {name: it for name, it in self.plan.scorers.items() if with_judge or name != JUDGE}
-        scores, epoch = Scores(), step / self.plan.steps_per_epoch
-        progress = TrainerState(epoch=epoch, global_step=step, max_steps=self.plan.steps)
+    def __call__(self, rollout: Rollout, progress: TrainerState, held_out: bool = False) -> Scores:
+        scorers, scores = {name: it for name, it in self.scorers.by_name.items() if held_out or name != JUDGE}, Scores()
         for name, scorer in scorers.items():
             if isinstance(scorer, RewardModel):
                 self._add_model(scores, name, scorer, rollout)
         if functions := {name: it for name, it in scorers.items() if isinstance(it, RewardFunction)}:
             _add_functions(scores, functions, rollout, progress)
-        parts = np.array([weight * scores.values[name] for name, weight in self.weights.items()])
-        unscored = np.isnan(parts).all(0)
-        scores.values = {"reward": np.where(unscored, np.nan, np.nansum(parts, 0))} | scores.values
-        scores.metrics |= {"unscored": int(unscored.sum())} if unscored.any() else {}
+        if "teacher" in self.runners:
+            self._add_teacher(scores, rollout, held_out)
+        if parts := [weight * scores.values[name] for name, weight in self.scorers.weights.items()]:
+            unscored = np.isnan(parts).all(0)
+            scores.values = {"reward": np.where(unscored, np.nan, np.nansum(parts, 0))} | scores.values
+            scores.metrics |= {"unscored": int(unscored.sum())} if unscored.any() else {}
         return scores
+
+    def _add_teacher(self, scores: Scores, rollout: Rollout, held_out: bool) -> None:
+        """Held-out answers may have been sampled at another temperature."""
+        own = self.runners["actor"].map_own(rollout.rows) if held_out else [it.log_probs for it in rollout.own]
+        taught = self.runners["teacher"].map_own(rollout.rows)
+        scores.teacher = [theirs - mine for theirs, mine in zip(taught, own, strict=True)]
+        scores.metrics["teacher_kl"] = -token_mean(scores.teacher)
+        if not self.scorers.weights:
+            scores.values["reward"] = rollout.pooled([gaps.mean() for gaps in scores.teacher])
 
     def _add_model(self, scores: Scores, name: str, model: RewardModel, rollout: Rollout) -> None:
         if name in self._reads_actors_ids:
             readings = [self._actors_ids(model, it) for it in rollout.own]
         else:
-            readings = [model.encode(it.asked, it.messages) for it in rollout.own]
+            readings = [model.encode(it.record.asked, it.messages) for it in rollout.own]
         outputs = self.runners[name].map_own([(it.sample,) for it in readings])
         logits = torch.tensor(np.array(outputs), dtype=torch.float64).reshape(-1, model.labels)
 
@@ -86,7 +94,8 @@ class Rewards:
 
     def _actors_ids(self, model: RewardModel, trajectory: Trajectory) -> Reading:
         """The score is read at the end token, also if the answer stopped on another id or not at all."""
-        ids = np.append(trajectory.sample.ids[: -1 if trajectory.stopped else None], self.plan.contract.end_id)
+        ids = trajectory.sample.ids
+        ids = np.append(ids[:-1] if ids[-1] in self.contract.stop_ids else ids, self.contract.end_id)
         return Reading(Sample.of(ids[-model.limit :]), cut=len(ids) > model.limit)
 
 
@@ -94,7 +103,7 @@ def _add_functions(
     scores: Scores, functions: Mapping[str, RewardFunction], rollout: Rollout, progress: TrainerState
 ) -> None:
     """A failure on one rank is raised on all, so that they can save."""
-    cases = [(it.record, it.text, it.sample.answer.tolist()) for it in rollout.own]
+    cases = [Case(it.record, it.messages, it.ids, it.use) for it in rollout.own]
 
     def call() -> dict[str, Returned]:
         pending = {name: it.start(cases, progress) if cases else Returned for name, it in functions.items()}

@@ -3,34 +3,48 @@
 import math
 from collections.abc import Collection
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from transformers import TrainerState
 
 from tercet.training.step3_rlhf_finetuning.advantages import Experience, KLPrice, RewardScale, ValueScale, estimate
 from tercet.training.step3_rlhf_finetuning.evaluation import Evaluation, Evaluations
+from tercet.training.step3_rlhf_finetuning.exam import Exam
 from tercet.training.step3_rlhf_finetuning.health import Health, describe_answers
-from tercet.training.step3_rlhf_finetuning.planning import JUDGE, RLHFPlan, make_plan
+from tercet.training.step3_rlhf_finetuning.mixed_groups import with_mixed_groups
+from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan, make_plan
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards, Scores
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
 from tercet.training.step3_rlhf_finetuning.update import Updates
 from tercet.utils import distributed
 from tercet.utils.batch import Floats, Ints, Row
+from tercet.utils.engine.balancing import token_budget
 from tercet.utils.engine.reference import reference_log_probs
 from tercet.utils.engine.runner import Runner
 from tercet.utils.engine.weight_copy import WeightCopy
 from tercet.utils.files import link
+from tercet.utils.generation.actor import Actor
+from tercet.utils.generation.decoder import Size
+from tercet.utils.generation.draw import Rule
+from tercet.utils.generation.sampler import Sampler
 from tercet.utils.log import say
 from tercet.utils.models.head import Distribution
 from tercet.utils.models.networks import Policy
+from tercet.utils.models.tensor_parallel import Team
+from tercet.utils.objectives.advantages import tied
+from tercet.utils.run.memory.estimate import room
+from tercet.utils.run.memory.load import Load
 from tercet.utils.run.metrics import Step, finite
 from tercet.utils.run.task import Task
 
-LOGGED_ROLLOUTS = 8
-HELD_OUT_STREAM = 0  # every evaluation draws the same noise, so only the policy differs between two
+LOGGED_ANSWERS, LOGGED_GROUPS = 8, 4  # at least
+STREAMS_A_ROUND = 2**32  # the further rounds of dynamic sampling draw other noise than any step does
 
 
 class Reinforcement(Task):
@@ -44,50 +58,87 @@ class Reinforcement(Task):
         self.reward_scale, self.value_scale, self.price = RewardScale(), ValueScale(), KLPrice(self.flags.kl_coef)
         self.health, self.evaluations = Health(), Evaluations()
         self.statistics = [self.reward_scale, self.value_scale, self.price, self.health, self.evaluations]
-        self.rollouts, self.rewards = Rollouts(plan, self.actor, self.distribution), Rewards(plan, self.runners)
+        self.rollouts, self.rewards = self._rollouts(), Rewards(plan.scorers, self.runners)
+        self.exam = Exam(self.rollouts, self.rewards, plan.splits.held_out, self.flags)
         self.updates = Updates(plan, self.actor, self.critic, self.value_scale)
         if self.flags.enable_ema:
             device = torch.device("cpu") if self.flags.offload_reference_model else distributed.device()
             self.weight_copies["ema"] = WeightCopy(self.actor, device, torch.float32)
         if len(plan.held_out):
             self.weight_copies["best"] = WeightCopy(self.actor, torch.device("cpu"), self.actor.role.dtype)
-        self.eval_interval = max(math.ceil(plan.steps / 5), 5)
         self.latest: Evaluation | None = None
 
     def step(self, number: int, indices: Ints) -> Step:
         flags = self.flags
-        with self.clock.phase("generate"):
-            rollout = self.rollouts(self.plan.splits.train.subset(indices), flags.answers_per_prompt, stream=number)
+        sampled, scores = self._scored(indices, number, stream=number)
+        metrics = scores.figures() | describe_answers(sampled)
+        rollout, rewards = sampled, scores.values["reward"]
+        if sampled.group_size > 1:
+            metrics["tied_groups"] = float(tied(rewards.reshape(-1, sampled.group_size)).mean())
+        if flags.dynamic_sampling:
+            more = partial(self._more, number)
+            rollout, rewards, metrics["sampled_groups"] = with_mixed_groups(
+                sampled, rewards, more, flags.max_sampling_rounds
+            )
         with self.clock.phase("score"):
-            scores = self.rewards(rollout, number)
-            standard = self.reward_scale(scores.values["reward"], flags.clip_reward)
-            experience = self._experience(rollout, knows_old=not self.updates.is_single(len(rollout), number))
-            targets = estimate(experience, standard, self.price.kl_coef, flags)
+            standard = self.reward_scale(rewards, flags.clip_reward)
+            experience = self._experience(rollout, scores, knows_old=not self.updates.is_single(len(rollout), number))
+            targets = estimate(experience, standard * bool(self.plan.scorers.weights), self.price.kl_coef, flags)
         with self.clock.phase("train"):
-            metrics = self.updates(experience, targets, number)
+            metrics |= self.updates(experience, targets, number)
             if flags.enable_ema and targets.scored:
                 self.weight_copies["ema"].follow(flags.ema_decay)
 
-        metrics = metrics | scores.figures() | describe_answers(rollout)
         metrics |= {"kl": _kl(experience) if flags.kl_coef else math.nan, "kl_coef": self.price.kl_coef}
         metrics["reward_spread"] = float(standard[targets.scored].std()) if targets.scored else math.nan
         self.price.adapt(metrics["kl"], len(rollout), flags)
         self.health.watch(number, metrics, None, self.plan)
         tokens = int(distributed.total(sum(len(it.sample) for it in rollout.own)))
-        return Step(metrics | {"tokens": tokens}, self._logged(rollout, scores, number))
+        return Step(metrics | {"tokens": tokens}, self._logged(sampled, scores, number))
+
+    def _scored(self, indices: Ints, number: int, stream: int) -> tuple[Rollout, Scores]:
+        with self.clock.phase("generate"):
+            rollout = self.rollouts(self.plan.splits.train.subset(indices), self.flags.answers_per_prompt, stream)
+        with self.clock.phase("score"):
+            return rollout, self.rewards(rollout, self._progress(number))
+
+    def _more(self, number: int, round_: int, count: int) -> tuple[Rollout, NDArray[np.float64]]:
+        """Prompts from anywhere in the data, so that the steps' own order stays as it is."""
+        stream = number + round_ * STREAMS_A_ROUND
+        indices = np.random.default_rng([self.flags.seed, stream, 2]).choice(len(self.plan.train), count, replace=False)
+        rollout, scores = self._scored(indices, number, stream)
+        return rollout, scores.values["reward"]
+
+    def _progress(self, step: int) -> TrainerState:
+        return TrainerState(epoch=step / self.plan.steps_per_epoch, global_step=step, max_steps=self.plan.steps)
+
+    def _rollouts(self) -> Rollouts:
+        plan, flags, generation = self.plan, self.flags, self.plan.generation
+        given = room(load := Load.of(plan))
+        if load.team_size != (flags.inference_tp_size or 1):
+            say(f"Rollouts use teams of {load.team_size} rank(s), which suits this actor and the number of ranks.")
+        # One size serves every call, or an answer's rounding would depend on what was sampled before it.
+        length = max(given.length, int(plan.held_out.lengths.max(initial=0)) + generation.answer_tokens)
+        tokens = None if given.tokens == given.rows * given.length else given.tokens
+        size = Size(given.rows, token_budget(flags), length, tokens, generation.copies > 1)
+        rule = Rule.of(plan.contract, self.distribution, flags.stop_strings)
+        team = Team(load.team_size, self.actor.role.anatomy.split) if load.team_size > 1 else None
+        sampler, probe = Sampler(rule, size, given.kept, generation.slots), plan.train.take([0])[0][0].ids
+        actor = Actor(self.actor, sampler, probe, load.gathers_actor, team)
+        return Rollouts(actor, plan.contract, generation.answer_tokens, flags.seed, plan.scorers.toolbox)
 
     def _attune(self, runner: Runner) -> Runner:
         if isinstance(network := runner.network, Policy):
             network.distribution, network.answer_room = self.distribution, self.plan.generation.answer_tokens
         return runner
 
-    def _experience(self, rollout: Rollout, knows_old: bool) -> Experience:
+    def _experience(self, rollout: Rollout, scores: Scores, knows_old: bool) -> Experience:
         """Where KL costs nothing, the actor stands in for the reference."""
         rows = rollout.rows
         old = self.actor.map_own(rows) if knows_old else None
         own = old or [trajectory.log_probs for trajectory in rollout.own]
         values = self.value_scale(self.critic.map_own(rows)) if self.critic else []
-        return Experience(rollout, old, self._reference(rows) if self.flags.kl_coef else own, values)
+        return Experience(rollout, old, self._reference(rows) if self.flags.kl_coef else own, values, scores.teacher)
 
     def _reference(self, rows: list[Row]) -> list[Floats]:
         if "reference" not in self.plan.visitors:
@@ -96,28 +147,27 @@ class Reinforcement(Task):
             return self._attune(visitor).map_own(rows)
 
     def _logged(self, rollout: Rollout, scores: Scores, number: int) -> list[dict[str, Any]]:
-        lines = [
+        shown = max(LOGGED_GROUPS, -(-LOGGED_ANSWERS // rollout.group_size)) * rollout.group_size
+        lines: list[dict[str, Any]] = [
             {column: values[at] for column, values in scores.extras.items()}
-            | it.texts
-            | {"prompt_ids": it.sample.prompt.tolist(), "answer_ids": it.sample.answer.tolist()}
-            | {"stopped": it.stopped, "reward": float(scores.values["reward"][place])}
+            | {"group": place // rollout.group_size, **it.texts, "turns": it.messages, "columns": it.record.columns}
+            | {"prompt_ids": it.sample.prompt.tolist(), "answer_ids": it.ids, "stopped": it.stopped}
+            | ({"actions": it.sample.mask[len(it.sample.prompt) :].astype(int).tolist()} if it.use else {})
+            | {name: float(values[place]) for name, values in scores.values.items()}
             for at, (place, it) in enumerate(zip(rollout.places, rollout.own, strict=True))
-            if place < LOGGED_ROLLOUTS
+            if place < shown
         ]
         lines = rollout.collected(lines)
-        for line in lines if self.flags.print_answers and number % self.flags.print_answers_interval == 0 else ():
+        prints = self.flags.print_answers and number % self.flags.print_answers_interval == 0
+        for line in lines[: LOGGED_ANSWERS * prints]:
             say("--- step {}, reward {reward:.3g}\n{prompt}\n>>> {answer}".format(number, **line))
         return lines
 
     def evaluate(self, step: int) -> dict[str, float]:
-        rollout = self.rollouts(self.plan.splits.held_out, copies=1, stream=HELD_OUT_STREAM)
-        scores = self.rewards(rollout, step, with_judge=True)
+        rollout, figures, outcomes = self.exam(self._progress(step))
         rows = rollout.rows  # before the first step, the actor is the reference
         kl = _kl(Experience(rollout, self.actor.map_own(rows), self._reference(rows), [])) if step else 0.0
-        figures = {"reward": math.nan, "kl": kl} | scores.figures() | describe_answers(rollout)
-        outcomes = rollout.collected([it.texts | {"length": len(it.log_probs)} for it in rollout.own])
-        for place, outcome in enumerate(outcomes):
-            outcome |= {name: float(scores.values[name][place]) for name in ("reward", JUDGE) if name in scores.values}
+        figures = {"reward": figures["reward"], "kl": kl} | figures
         sound = self.health.watch(step, figures, self.evaluations.start.figures or figures, self.plan)
         self.latest = Evaluation(figures, outcomes, sound)
         if self.evaluations.add(step, self.latest):
@@ -126,8 +176,11 @@ class Reinforcement(Task):
 
     def carry_on(self, state: dict[str, Any], changed: Collection[str]) -> list[str]:
         # The earlier evaluations stand if the starting policy has just got the scores that it got then.
-        then, now = finite(state.get("start", {}).get("outcomes")), finite(self.evaluations.start.outcomes)
-        comparable, kept = bool(now) and now == then, {"value_units"}
+        then, now = finite(state.get("start", {}).get("outcomes", [])), finite(self.evaluations.start.outcomes)
+        comparable = 0 < len(now) == len(then) and all(
+            old.items() <= new.items() for old, new in zip(then, now, strict=True)
+        )
+        kept = {"value_units"}
         if comparable:
             self.evaluations.best_rewards = []
             kept |= {"best", "best_rewards", "evaluated"}

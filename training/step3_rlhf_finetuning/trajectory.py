@@ -1,18 +1,25 @@
 """What a policy did. A group of answers stays on the rank that sampled it, and only statistics leave."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tercet.utils import distributed
 from tercet.utils.batch import Floats, Row, Sample
-from tercet.utils.data.conversation import Conversation
-from tercet.utils.data.encoding import open_prompt
 from tercet.utils.data.records import Record
 from tercet.utils.tokens.templates import Message
+
+
+@dataclass
+class ToolUse:
+    environment: Any = None  # the user's own object
+    calls: int = 0
+    errors: list[str] = field(default_factory=list)  # the results of those that failed
 
 
 @dataclass(frozen=True)
@@ -21,23 +28,30 @@ class Trajectory:
     sample: Sample  # its mask marks the actions, the stop token among them, and may have gaps
     log_probs: Floats  # [actions] from the sampler
     messages: list[Message]  # what follows the prompt
-    stopped: bool
+    stopped: bool  # by itself, with no call left unanswered
+    use: ToolUse | None = None
 
     @property
     def text(self) -> str:
         return self.messages[-1]["content"]
 
     @property
-    def asked(self) -> Conversation:
-        """What the policy saw of the row."""
-        return replace(self.record.conversation, prompt=self.record.seen or open_prompt(self.record.conversation))
+    def ids(self) -> list[int]:
+        """All that follow the prompt."""
+        return self.sample.ids[len(self.sample.prompt) :].tolist()
 
     @property
     def texts(self) -> dict[str, str]:
         """For people to read."""
-        asked = self.asked.messages
-        turns = [asked[0]["content"]] if len(asked) == 1 else ["{role}: {content}".format(**it) for it in asked]
-        return {"prompt": "\n\n".join(turns), "answer": self.text}
+        return {"prompt": _transcript(self.record.asked.messages), "answer": _transcript(self.messages)}
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    def said(message: Message) -> str:
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+        return "\n".join(filter(None, [message["content"], *calls]))
+
+    return said(messages[0]) if len(messages) == 1 else "\n\n".join(f"{it['role']}: {said(it)}" for it in messages)
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,22 @@ class Rollout:
     def rows(self) -> list[Row]:
         return [(trajectory.sample,) for trajectory in self.own]
 
+    def only(self, groups: Sequence[int]) -> Self:
+        """With these groups, given in their order."""
+        size = self.group_size
+        new = {group * size + copy: at * size + copy for at, group in enumerate(groups) for copy in range(size)}
+        own = [it for it, place in zip(self.own, self.places, strict=True) if place in new]
+        return type(self)(own, [[new[place] for place in share if place in new] for share in self.shares], size)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        starts = list(accumulate(map(len, parts), initial=0))
+        shares = [
+            [start + place for part, start in zip(parts, starts, strict=False) for place in part.shares[rank]]
+            for rank in range(len(parts[0].shares))
+        ]
+        return cls([it for part in parts for it in part.own], shares, parts[0].group_size)
+
     def pooled(self, values: ArrayLike) -> NDArray[np.float64]:
         """From a number for each of this rank's answers, those of all answers, by place."""
         return self.by_place(distributed.gather(np.asarray(values, dtype=np.float64)))
@@ -72,3 +102,9 @@ class Rollout:
         """From a line about each of this rank's first few answers, the lines of all ranks, by place."""
         found = distributed.gather(dict(zip(self.places, lines, strict=False)))
         return [line for _, line in sorted(item for theirs in found for item in theirs.items())]
+
+
+def token_mean(arrays: list[Floats]) -> float:
+    """Over the arrays of all ranks."""
+    total, count = distributed.total([sum(it.sum(dtype=np.float64) for it in arrays), sum(map(len, arrays))])
+    return float(total / max(count, 1))

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet.training.step3_rlhf_finetuning.advantages import Experience, Targets, ValueScale, token_mean
+from tercet.training.step3_rlhf_finetuning.advantages import Experience, Targets, ValueScale
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan
+from tercet.training.step3_rlhf_finetuning.trajectory import token_mean
 from tercet.utils import distributed
 from tercet.utils.batch import Batch, Floats, Ints, upload
 from tercet.utils.engine.trainer import Job, Loss, Trainer, Work, likelihood, update_together
@@ -70,18 +71,23 @@ class Objective:
         self._idle = [] if targets.kl_weight else [at for at, it in enumerate(targets.advantages) if not it.any()]
 
     def of_actor(self, chosen: Ints, skips: bool) -> Work:
-        experience, targets, policy_loss = self.experience, self.targets, getattr(losses, self.flags.method.policy_loss)
+        experience, targets, flags = self.experience, self.targets, self.flags
+        policy_loss, sampled = getattr(losses, flags.policy_loss), [it.log_probs for it in self.rollout.own]
 
         def per_token(log_probs: Tensor, batch: Batch, own: list[int]) -> dict[str, Tensor]:
             old = log_probs.detach() if experience.old is None else _joined(experience.old, own)
             if experience.old is None:
                 self._old.update(zip(own, old.split(batch.answer_lengths), strict=True))
-            loss, clipped = policy_loss(log_probs, old, _joined(targets.advantages, own), self.flags.clip_range)
+            ratios = losses.Ratios(log_probs, old, batch.answer_lengths, flags.ratio_bounds)
+            loss, clipped = policy_loss(ratios, _joined(targets.advantages, own))
+            if flags.importance_cap:
+                loss = loss * losses.importance_weights(old, _joined(sampled, own), flags.importance_cap)
             if targets.kl_weight:
                 loss = loss + targets.kl_weight * losses.kl_loss(log_probs, _joined(experience.reference, own))
             return {"loss": loss, "clip_fraction": clipped, "ratio": (log_probs - old).expm1()}
 
-        return replace(self._averaged(chosen, per_token, self._idle if skips else ()), by_token=True)
+        by_token = experience.old is None or flags.policy_loss != "sequence_clipped"
+        return replace(self._averaged(chosen, per_token, self._idle if skips else ()), by_token=by_token)
 
     def of_critic(self, chosen: Ints, shift: float, scale: float) -> Work:
         def per_token(output: Tensor, _: Batch, own: list[int]) -> dict[str, Tensor]:
@@ -97,7 +103,8 @@ class Objective:
 
     def _averaged(self, chosen: Ints, per_token: Loss, idle: Sequence[int] = ()) -> Work:
         weights = np.zeros(len(self.rollout), dtype=np.float32)
-        weights[chosen] = getattr(losses, self.flags.method.average)(self._lengths[chosen])
+        prompts, limit = chosen // self.rollout.group_size, self.flags.max_answer_seq_len or 0
+        weights[chosen] = losses.token_weights(self.flags.loss_aggregation, self._lengths[chosen], prompts, limit)
         weights = weights[self.rollout.places]
         members = np.setdiff1d(np.flatnonzero(weights), idle)
 

@@ -1,15 +1,91 @@
-"""Loading a user's Python file, and knowing when its code has changed."""
+"""Users' Python code: finding it, knowing when it has changed, and the event loop on which it may run."""
 
 import ast
+import asyncio
 import hashlib
 import importlib.util
+import inspect
+import re
 import site
 import sys
-from collections.abc import Iterator
+import threading
+import zlib
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
 from tercet.utils.errors import UserError
+
+T = TypeVar("T")
+
+GIVEN: dict[str, Any] = {}  # the objects that Python has passed, by the entries that stand for them
+
+
+class Code:
+    """What an entry names: FILE:NAME, MODULE:NAME, or one of `GIVEN`."""
+
+    def __init__(self, entry: str, timeout: float) -> None:
+        place, _, self.name = entry.rpartition(":")
+        self.entry, self.imports_fingerprint = entry, None
+        if entry in GIVEN:
+            self.target: Any = GIVEN[entry]
+            self.fingerprint = hashlib.sha256(_source(self.target).encode()).hexdigest()[:16]
+            return
+        with time_limit(f"Importing {place}", timeout):
+            module = load(Path(place)) if Path(place).is_file() else _module(place, entry)
+            self.target = getattr(module, self.name, None)
+        if not callable(self.target):
+            raise UserError(f"{place} has no function {self.name!r}.")
+        path = Path(module.__file__ or "")
+        is_own = Path(place).is_file() or not (place.startswith("tercet.") or _is_installed(path.resolve()))
+        self.fingerprint = fingerprint(path) if is_own else place
+        if is_own and (imports := local_imports(path)):
+            self.imports_fingerprint = fingerprint(*imports)
+
+
+def start(work: Awaitable[T]) -> Future[T]:
+    async def awaited() -> T:
+        try:
+            return await work
+        except SystemExit as error:  # it would end the loop
+            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+
+    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all functions and calls, since clients and locks belong to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _source(target: Any) -> str:
+    """As far as Python has kept it."""
+    target = getattr(target, "func", target)
+    for described in (target, type(target), type(target).__call__):
+        with suppress(OSError, TypeError):
+            return inspect.getsource(described)
+    return ""
+
+
+def _module(name: str, entry: str) -> Any:
+    if name.endswith(".py") or not re.fullmatch(r"\w+(\.\w+)*", name):
+        raise UserError(f"Code is given as FILE:NAME or MODULE:NAME, and {name or entry} is not a file.")
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{name} is not a file, and importing it failed: {error!r}") from error
+
+
+def _is_installed(path: Path) -> bool:
+    folders = (sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
+    return any(path.is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
 def fingerprint(*files: Path) -> str:
@@ -17,7 +93,10 @@ def fingerprint(*files: Path) -> str:
 
 
 def load(path: Path) -> Any:
-    name = f"tercet_reward_{fingerprint(path)}"
+    """Once for each version of the file, so that the tools and rewards in it share its state."""
+    name = f"tercet_user_{fingerprint(path, *local_imports(path))}_{zlib.crc32(bytes(path.resolve()))}"
+    if name in sys.modules:
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a Python file.")
@@ -27,15 +106,15 @@ def load(path: Path) -> Any:
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
+        del sys.modules[name]
         raise UserError(f"Importing {path} failed: {error!r}") from error
     return module
 
 
 def local_imports(path: Path) -> list[Path]:
     """The files outside the Python environment that this one imports, at any depth, also inside functions."""
-    installed = [Path(it).resolve() for it in (sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())]
     folders = [path.resolve().parent, *(Path(it).resolve() for it in sys.path)]
-    roots = [folder for folder in dict.fromkeys(folders) if not any(map(folder.is_relative_to, installed))]
+    roots = [folder for folder in dict.fromkeys(folders) if not _is_installed(folder)]
     found = [path.resolve()]
     for file in found:
         found += [it for it in dict.fromkeys(_imported(file, roots)) if it not in found]
@@ -43,7 +122,11 @@ def local_imports(path: Path) -> list[Path]:
 
 
 def _imported(file: Path, roots: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # importing it says so, if it is ever imported
+        return
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names, places = [alias.name for alias in node.names], roots
         elif isinstance(node, ast.ImportFrom):  # what follows `import` may be a module too

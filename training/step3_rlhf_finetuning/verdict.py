@@ -10,23 +10,42 @@ from tercet.utils.stats import SIGNIFICANCE, mean_interval, sign_test, wilson_in
 
 SIMILAR_LENGTH = 0.2  # of the longer answer
 
+ACCURACIES = {"greedy_accuracy": "Greedy accuracy", "avg_at_k": "avg@{k}", "pass_at_k": "pass@{k}"}
+
 Outcome = dict[str, Any]
-"""One held-out answer: prompt, answer, length, reward, and judge if there is a second scorer. A score may be NaN."""
+"""Of one held-out prompt: prompt, answer, length, reward, and any judge and accuracies. A score may be NaN."""
 Contest = dict[str, Any]
 
 
 def compare(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
     def gains(name: str) -> NDArray[np.float64]:
         """The same answer is a tie, whatever rounding has done to its scores."""
-        pairs = zip(before, after, strict=True)
-        return np.array([(new[name] - old[name]) * (new["answer"] != old["answer"]) for old, new in pairs], dtype=float)
+        return (_column(after, name) - _column(before, name)) * differs
 
+    pairs = zip(before, after, strict=True)
+    differs = np.array([any(old.get(key) != new.get(key) for key in ("answer", "others")) for old, new in pairs])
     longer = np.array([max(old["length"], new["length"]) for old, new in zip(before, after, strict=True)])
     similar = np.abs(gains("length")) <= np.maximum(SIMILAR_LENGTH * longer, 1)
     verdict = contest(gains("reward")) or {"prompts": 0}
     verdict["similar_length"] = contest(gains("reward")[similar])
     verdict["judge"] = contest(gains("judge")) if "judge" in after[0] else None
+    for name in (name for name in ACCURACIES if name in before[0] and name in after[0]):
+        change = contest(_column(after, name) - _column(before, name))
+        verdict[name] = {"before": accuracy(before, name), "after": accuracy(after, name), "change": change}
     return verdict
+
+
+def accuracy(outcomes: Sequence[Outcome], name: str) -> dict[str, Any]:
+    """With its 95% interval. The prompts are the trials, however many answers each has."""
+    known = (values := _column(outcomes, name))[~np.isnan(values)]
+    rate = float(known.mean()) if len(known) else 0.0
+    binary = np.isin(known, (0, 1)).all()
+    interval = wilson_interval(rate, max(len(known), 1)) if binary else np.clip(mean_interval(known), 0, 1).tolist()
+    return {"name": ACCURACIES[name].format(k=outcomes[0].get("k")), "rate": rate, "interval": interval}
+
+
+def _column(outcomes: Sequence[Outcome], name: str) -> NDArray[np.float64]:
+    return np.array([outcome[name] for outcome in outcomes], dtype=float)
 
 
 def contest(gains: NDArray[np.float64], candidates: int = 1) -> Contest | None:
@@ -50,11 +69,21 @@ def contest(gains: NDArray[np.float64], candidates: int = 1) -> Contest | None:
     }
 
 
-def in_words(verdict: dict[str, Any], before: Mapping[str, float], after: Mapping[str, float]) -> list[str]:
+def in_words(
+    verdict: dict[str, Any],
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+    names: tuple[str, str] = ("the starting one", "the final policy"),
+) -> list[str]:
     if not verdict["prompts"]:
         return ["There is no verdict, because no held-out prompt got a reward both before and after."]
     finding = {"better": "is better than", "worse": "is worse than", "undecided": "is not shown to differ from"}
-    lines = [f"By its reward, the final policy {finding[verdict['finding']]} the starting one: it {_tally(verdict)}."]
+    lines = [f"By its reward, {names[1]} {finding[verdict['finding']]} {names[0]}: it {_tally(verdict)}."]
+    lines += [_change_in_words(verdict[name]) for name in ACCURACIES if verdict.get(name, {}).get("change")]
+    if "teacher_kl" in after:
+        lines.append(
+            f"KL to the teacher went from {before['teacher_kl']:.3g} to {after['teacher_kl']:.3g} nats a token."
+        )
     if verdict["similar_length"]:
         lines.append(f"Among answers of similar length it {_tally(verdict['similar_length'])}.")
     if judge := verdict["judge"]:
@@ -63,8 +92,9 @@ def in_words(verdict: dict[str, Any], before: Mapping[str, float], after: Mappin
             f"By the second scorer it {_tally(judge)}."
             + (" That does not confirm the gain, which may be reward hacking." if hacked else "")
         )
+    price = f", at a KL of {after['kl']:.3g} nats" if "kl" in after else ""
     lines.append(
-        f"Reward {before['reward']:.3g} to {after['reward']:.3g}, at a KL of {after['kl']:.3g} nats. "
+        f"Reward {before['reward']:.3g} to {after['reward']:.3g}{price}. "
         f"Length {before['answer_length']:.0f} to {after['answer_length']:.0f} tokens, "
         f"stop rate {before['stop_rate']:.0%} to {after['stop_rate']:.0%}, "
         f"diversity {before['diversity']:.0%} to {after['diversity']:.0%}."
@@ -72,6 +102,18 @@ def in_words(verdict: dict[str, Any], before: Mapping[str, float], after: Mappin
     if after["empty_rate"] > before["empty_rate"]:
         lines.append(f"Empty answers rose from {before['empty_rate']:.1%} to {after['empty_rate']:.1%}.")
     return lines
+
+
+def rate_in_words(found: Mapping[str, Any]) -> str:
+    return "{:.0%} (95% interval {:.0%} to {:.0%})".format(found["rate"], *found["interval"])
+
+
+def _change_in_words(found: Mapping[str, Any]) -> str:
+    before, after, change = found["before"], found["after"], found["change"]
+    points = "{:+.0f} points ({:+.0f} to {:+.0f})".format(
+        *(100 * it for it in (change["gain"], *change["gain_interval"]))
+    )
+    return f"{after['name']} went from {rate_in_words(before)} to {rate_in_words(after)}: {points}."
 
 
 def advice(best: Mapping[str, float], lead: Contest | None, final_is_sound: bool) -> str:

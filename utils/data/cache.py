@@ -30,7 +30,7 @@ from tercet.utils.data.sources import Source
 from tercet.utils.errors import UserError
 from tercet.utils.files import cache_folder, read_json, write_json
 from tercet.utils.log import console, say
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import JobFlags
 from tercet.utils.tokens.contract import Contract
 
 ROWS_PER_WORKER = 500
@@ -48,7 +48,7 @@ class EncodedSource:
     layouts: list[str]  # their roles, in words
 
 
-def encoded(source: Source, contract: Contract, encoding: Encoding, flags: TrainFlags) -> EncodedSource:
+def encoded(source: Source, contract: Contract, encoding: Encoding, flags: JobFlags) -> EncodedSource:
     root = Path(flags.data_output_path or cache_folder()).expanduser()
     entry = root / _key(source, contract, encoding, flags)
     if not entry.is_dir():
@@ -65,7 +65,7 @@ def encoded(source: Source, contract: Contract, encoding: Encoding, flags: Train
     return EncodedSource(Dataset.from_file(str(entry / "rows.arrow")), **read_json(entry / "about.json"))
 
 
-def _key(source: Source, contract: Contract, encoding: Encoding, flags: TrainFlags) -> str:
+def _key(source: Source, contract: Contract, encoding: Encoding, flags: JobFlags) -> str:
     shared = Path(__file__).parents[1]
     code = sorted([*shared.glob("data/*.py"), *shared.glob("tokens/*.py"), shared / "batch.py"])
     inputs = [
@@ -79,7 +79,7 @@ def _key(source: Source, contract: Contract, encoding: Encoding, flags: TrainFla
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _build(entry: Path, source: Source, contract: Contract, encoding: Encoding, flags: TrainFlags) -> None:
+def _build(entry: Path, source: Source, contract: Contract, encoding: Encoding, flags: JobFlags) -> None:
     def records() -> Iterator[dict[str, str]]:
         return ({"json": record.to_json()} for record in read)
 

@@ -62,6 +62,14 @@ class Conversation:
         return self.prompt
 
     @property
+    def open_prompt(self) -> list[Message]:
+        """The prompt up to the last turn that awaits an answer."""
+        prompt = list(self.prompt)
+        while prompt and prompt[-1]["role"] == "assistant":
+            prompt.pop()
+        return prompt
+
+    @property
     def has_system(self) -> bool:
         return any(message["role"] == "system" for message in self.prompt)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Encoding:
     limit: int
     train_on_prompts: bool = False
     follows_data: bool = False  # `limit` is only the most: each source gets a limit that suits its rows
+    tools: tuple[dict[str, Any], ...] = ()  # that every prompt offers, in place of its row's
 
     @classmethod
     def whole_texts(cls) -> "Encoding":
@@ -112,8 +113,10 @@ class RowEncoder:
         return EncodedRow(pairs, encoded.notes)
 
     def _prompt(self, conversation: Conversation) -> EncodedRow:
-        prompt = open_prompt(conversation)
-        encoded = self.chat.encode(replace(conversation, prompt=prompt))
+        prompt = conversation.open_prompt
+        encoded = self.chat.encode(
+            replace(conversation, prompt=prompt, tools=list(self.encoding.tools) or conversation.tools)
+        )
         (sample,), seen = encoded.samples, encoded.prompt if CUT in encoded.notes else []
         if seen and self.contract.objective != "chat":
             seen = [turn("user", self.contract.decode(sample.ids.tolist()))]
@@ -178,11 +181,3 @@ class RowEncoder:
         if not answer or answer[-1]["role"] != "assistant":
             return False
         return bool(self.chat.without_end_marker(answer[-1]["content"]).strip() or answer[-1].get("tool_calls"))
-
-
-def open_prompt(conversation: Conversation) -> list[Message]:
-    """The prompt up to the last turn that awaits an answer."""
-    prompt = list(conversation.prompt)
-    while prompt and prompt[-1]["role"] == "assistant":
-        prompt.pop()
-    return prompt

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tercet.utils.data.cells import decoded, tidy, tidy_name, without_nulls
@@ -29,6 +29,11 @@ class Record:
     conversation: Conversation
     problem: tuple[str, ...] = ()  # if no stage can use it: the outcome, and why
     seen: list[Message] = field(default_factory=list)  # of a prompt that was cut, what the model gets
+
+    @property
+    def asked(self) -> Conversation:
+        """What a policy sees of the row."""
+        return replace(self.conversation, prompt=self.seen or self.conversation.open_prompt)
 
     def to_json(self) -> str:
         return json.dumps(vars(self) | {"conversation": vars(self.conversation)}, default=str)

@@ -20,7 +20,7 @@ from tercet.utils.data.rows import Selection, column
 from tercet.utils.data.sources import Source, has_own_held_out, open_source
 from tercet.utils.data.tally import Finding, Tally, require_enough, tally_of
 from tercet.utils.errors import UserError
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import JobFlags, SplitFlags
 from tercet.utils.tokens.contract import Contract
 
 Shares = np.typing.NDArray[np.float64]
@@ -43,12 +43,11 @@ class Splits:
         ).hexdigest()
 
 
-def load_splits(flags: TrainFlags, contract: Contract, encoding: Encoding, whole: Sequence[str] = ()) -> Splits:
+def load_splits(flags: SplitFlags, contract: Contract, encoding: Encoding, whole: Sequence[str] = ()) -> Splits:
     """Read, encode and split the data that the flags name. --data_split does not apply to the `whole` sources."""
     held_out_sources = [open_source(entry, held_out=True) for entry in flags.eval_data_path]
     named = {Path(part.name).resolve() for source in held_out_sources for part in source.parts if part.is_file}
-    weights = flags.data_weights or (1.0,) * len(flags.data_path)
-    wanted = [(entry, weight, flags.share) for entry, weight in zip(flags.data_path, weights, strict=True)]
+    wanted = [(entry, weight, flags.share) for entry, weight in zip(flags.data_path, flags.weights, strict=True)]
     wanted += [(entry, 1.0, (0.0, 1.0)) for entry in whole]
     candidates, held_out, tallies = [], [], []
     for entry, _, (low, high) in wanted:
@@ -68,22 +67,25 @@ def load_splits(flags: TrainFlags, contract: Contract, encoding: Encoding, whole
         held_out.append(rows)
         tallies.append(tally)
 
-    evaluation, train = _joined(held_out), []
+    evaluation, train = joined(held_out), []
     for rows, tally, (_, weight, _) in zip(candidates, tallies, wanted, strict=False):
         unseen = _without_prompts_of(evaluation, rows, tally)
         train.append(rows.subset(_weighted(unseen, weight, flags.seed)))
-    if not (training := _joined(train)):
+    if not (training := joined(train)):
         if any(finding.reason == SHARES_HELD_OUT_PROMPT for tally in tallies for finding in tally.findings):
             raise UserError("Every training row has a prompt of --eval_data_path. Drop that flag to hold out a part.")
         raise UserError("No rows are left to train on. Add data, or change --data_split or --eval_fraction.")
     if encoding.kind == "prompts":  # several pairs may share a prompt, which should count once
         evaluation = evaluation.subset(np.sort(np.unique(evaluation.values("prompt"), return_index=True)[1]))
-    if len(evaluation) > flags.max_eval_rows:
-        evaluation = evaluation.subset(np.sort(np.argsort(evaluation.values("digest"))[: flags.max_eval_rows]))
-    return Splits(training, evaluation, tallies)
+    return Splits(training, at_most(evaluation, flags.max_eval_rows), tallies)
 
 
-def load_rows(source: Source, contract: Contract, encoding: Encoding, flags: TrainFlags) -> tuple[Selection, Tally]:
+def at_most(rows: Selection, count: int) -> Selection:
+    """A fair sample, in the rows' order."""
+    return rows.subset(np.sort(np.argsort(rows.values("digest"))[:count]))
+
+
+def load_rows(source: Source, contract: Contract, encoding: Encoding, flags: JobFlags) -> tuple[Selection, Tally]:
     """A source's usable rows."""
     found = encoded(source, contract, encoding, flags)
     tally = tally_of(source, found)
@@ -139,7 +141,7 @@ def _weighted(indices: Ints, weight: float, seed: int) -> Ints:
     )
 
 
-def _joined(parts: list[Selection]) -> Selection:
+def joined(parts: list[Selection]) -> Selection:
     starts = np.cumsum([0, *(len(part.table) for part in parts)])
     entries = [part.entries + start for part, start in zip(parts, starts, strict=False)]
     return Selection(datasets.concatenate_datasets([part.table for part in parts]), np.concatenate(entries))

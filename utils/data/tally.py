@@ -12,7 +12,7 @@ from tercet.utils.data.records import columns_advice
 from tercet.utils.data.rows import column
 from tercet.utils.data.sources import Source
 from tercet.utils.errors import UserError
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import JobFlags
 
 MOST_LOST_TO_DEFAULT = 0.1
 
@@ -57,7 +57,7 @@ def tally_of(source: Source, found: EncodedSource) -> Tally:
     return Tally(source, len(firsts), found.limit, found.layouts, findings)
 
 
-def require_enough(tally: Tally, found: EncodedSource, encoding: Encoding, flags: TrainFlags) -> None:
+def require_enough(tally: Tally, found: EncodedSource, encoding: Encoding, flags: JobFlags) -> None:
     name, too_long = tally.source.name, tally.count("too long")
     flag = "--max_prompt_seq_len" if encoding.kind == "prompts" else "--max_seq_len"
     if too_long == tally.read or (encoding.follows_data and too_long > MOST_LOST_TO_DEFAULT * tally.read):

@@ -42,7 +42,9 @@ def check_decoding(sampler: Sampler, policy: Policy, trained: Policy, prompt: In
     requests = [Request(prompt[:length], limit, seed) for seed, length in enumerate((8, 3, 12, 8))]
 
     def compare(without: Collection[str]) -> None:
-        trial = Sampler(replace(sampler.rule, stop_ids=()), Size(len(requests), grouped=sampler.size.grouped))
+        trial = Sampler(
+            replace(sampler.rule, stop_ids=(), stop_strings=()), Size(len(requests), grouped=sampler.size.grouped)
+        )
         trial.given_up, distribution = {*MEANS} - {*means} | {*without}, sampler.rule.distribution
         answers = trial.sample(policy, requests)
         samples = [Sample.of(request.prompt, answer.ids) for request, answer in zip(requests, answers, strict=True)]

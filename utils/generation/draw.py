@@ -1,7 +1,10 @@
 """Sampling in which a token depends on its own seed and logits alone, not on its batch or rank."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ from torch.nn.functional import pad
 
 from tercet.utils.batch import Floats, Ints
 from tercet.utils.models.head import Distribution
+from tercet.utils.tokens.contract import Contract
 
 BLOCK = 256
 ALL = 2**24  # more tokens than a vocabulary has
@@ -23,6 +27,7 @@ class Request:
     temperature: float | None = None  # in place of the rule's
     top_k: int = ALL  # 1 is greedy
     top_p: float = 1.0
+    drawn: int = 0  # tokens that earlier turns have drawn with this seed
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Answer:
 
 def candidates(requests: Iterable[Request]) -> int:
     """How many of the likeliest tokens a draw must rank for these requests."""
-    return max((it.top_k for it in requests if it.top_k < ALL or it.top_p < 1), default=0)
+    return max((it.top_k for it in requests if it.top_k > 1 and (it.top_k < ALL or it.top_p < 1)), default=0)
 
 
 class Choices:
@@ -58,6 +63,29 @@ class Rule:
 
     stop_ids: tuple[int, ...]
     distribution: Distribution
+    stop_strings: tuple[str, ...] = ()
+    decode: Callable[[list[int]], str] = str
+
+    @classmethod
+    def of(cls, contract: Contract, distribution: Distribution, stop_strings: tuple[str, ...] = ()) -> Self:
+        return cls(contract.stop_ids, distribution, stop_strings, contract.tokenizer.decode)
+
+    @cached_property
+    def look_back(self) -> int:
+        """The most tokens that a stop string may span."""
+        return max((len(text.encode()) for text in self.stop_strings), default=0)
+
+    def ending(self, before: list[int], ids: list[int]) -> int | None:
+        """How many of `ids` complete a turn, if they do. `before` are its latest tokens so far."""
+
+        def spelt(count: int) -> bool:
+            text = self.decode(before + ids[:count])
+            return any(stop in text for stop in self.stop_strings)
+
+        count = next((at + 1 for at, id_ in enumerate(ids) if id_ in self.stop_ids), None)
+        if self.stop_strings and spelt(count or len(ids)):
+            return bisect_left(range(count or len(ids)), True, key=spelt)
+        return count
 
     def draw(self, logits: Tensor, choices: Choices, counts: Tensor) -> tuple[Tensor, Tensor]:
         """[n, rows] logits and [n] tokens drawn so far -> [n] tokens and their log-probabilities.
@@ -70,7 +98,8 @@ class Rule:
         weights = _likeliest(probs, choices.ranked, top_k, top_p) if choices.ranked else probs
         blocks = pad(weights, (0, -probs.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
         noise = _exponentials(choices.seeds[: len(logits)], counts, BLOCK + blocks.shape[1])
-        block = (blocks.sum(-1) / noise[:, BLOCK:]).argmax(-1)
+        noise = torch.where(top_k == 1, 1.0, noise)
+        block = (torch.where(top_k == 1, blocks.amax(-1), blocks.sum(-1)) / noise[:, BLOCK:]).argmax(-1)
         inside = blocks.gather(1, block[:, None, None].expand(-1, 1, BLOCK)).squeeze(1)
         tokens = block * BLOCK + (inside / noise[:, :BLOCK]).argmax(-1)
         return tokens, probs.gather(1, tokens[:, None]).squeeze(1).log()

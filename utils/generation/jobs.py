@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tercet.utils.batch import Ints
-from tercet.utils.generation.draw import Answer, Request
+from tercet.utils.generation.draw import Answer, Request, Rule
 
 NO_SEAT = -1
 
@@ -60,12 +60,13 @@ class Job:
         """Give up its place. Its tokens are read again if it goes on."""
         self.own, self.seat = Stretch(), NO_SEAT
 
-    def extend(self, ids: list[int], log_probs: list[float], stop_ids: frozenset[int]) -> bool:
+    def extend(self, ids: list[int], log_probs: list[float], rule: Rule) -> bool:
         """Take drawn tokens up to the end of its turn, and say whether that has come."""
-        count = min(len(ids), self.end - len(self.ids))
-        count = next((at + 1 for at in range(count) if ids[at] in stop_ids), count)
+        ids = ids[: self.end - len(self.ids)]
+        ending = rule.ending(self.ids[len(self.ids) - min(len(self.log_probs), rule.look_back) :], ids)
+        count = ending or len(ids)
         self.ids += ids[:count]
         self.log_probs += log_probs[:count]
-        self.drawn, self.stopped = self.drawn + count, self.ids[-1] in stop_ids
+        self.drawn, self.stopped = self.drawn + count, ending is not None
         self.count_as_read()
         return self.stopped or len(self.ids) == self.end

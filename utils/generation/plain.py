@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -18,10 +17,11 @@ def sample_plainly(policy: Policy, requests: Sequence[Request], rule: Rule) -> l
     ids, real = pad([request.prompt for request in requests], device, left=True)
     choices = Choices(len(requests), candidates(requests), device)
     choices.set(requests, rule.distribution.temperature)
+    earlier = torch.tensor([request.drawn for request in requests], device=device)
     drawn: list[tuple[Tensor, Tensor]] = []
 
     def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-        drawn.append(rule.draw(logits, choices, torch.full_like(choices.seeds, len(drawn))))
+        drawn.append(rule.draw(logits, choices, earlier + len(drawn)))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0.0)
 
     own, policy.model.generation_config = policy.model.generation_config, GenerationConfig()  # its settings would leak
@@ -40,7 +40,7 @@ def sample_plainly(policy: Policy, requests: Sequence[Request], rule: Rule) -> l
     tokens, log_probs = (torch.stack(values, 1).cpu().numpy() for values in zip(*drawn, strict=True))
     answers = []
     for request, row, row_log_probs in zip(requests, tokens, log_probs, strict=True):
-        stops = np.flatnonzero(np.isin(row[: request.limit], rule.stop_ids))
-        end = stops[0] + 1 if len(stops) else request.limit
-        answers.append(Answer(row[:end], row_log_probs[:end], stopped=len(stops) > 0))
+        ending = rule.ending([], row[: request.limit].tolist())
+        end = ending or request.limit
+        answers.append(Answer(row[:end], row_log_probs[:end], stopped=ending is not None))
     return answers

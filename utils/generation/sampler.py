@@ -50,7 +50,7 @@ class Sampler:
     def open(self, policy: Policy, length: int, ranked: int = 0) -> Iterator[Schedule]:
         """For requests that come, pause and go on while the weights stay the same."""
         with torch.no_grad():
-            yield Schedule(self._prepare(policy.eval(), length, ranked), self.rule.stop_ids)
+            yield Schedule(self._prepare(policy.eval(), length, ranked), self.rule)
             while policy.sharded and distributed.largest(0):  # keep serving shards to the ranks that still decode
                 batch = Batch.pack([Sample.of(_IDLE.prompt)], distributed.device())
                 policy(policy.feed(batch, batch.last))

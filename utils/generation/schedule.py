@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from tercet.utils.generation.decoder import Decoder
-from tercet.utils.generation.draw import Request
+from tercet.utils.generation.draw import Request, Rule
 from tercet.utils.generation.jobs import NO_SEAT, Job, Stretch
 from tercet.utils.generation.spaces import seat
 
@@ -15,8 +15,8 @@ STEPS_TO_ADMIT = 128  # for which all must have room, or a newcomer would soon b
 class Schedule:
     """A job pauses at a stop token or its limit. It keeps its cache until it is released, or the room is needed."""
 
-    def __init__(self, decoder: Decoder, stop_ids: Sequence[int]) -> None:
-        self.decoder, self.space, self.stop_ids = decoder, decoder.space, frozenset(stop_ids)
+    def __init__(self, decoder: Decoder, rule: Rule) -> None:
+        self.decoder, self.space, self.rule = decoder, decoder.space, rule
         self.live: list[Job] = []  # the oldest first
         self.waiting: deque[Job] = deque()
         self._parked: dict[Job, None] = {}  # not live, but in the cache
@@ -29,7 +29,7 @@ class Schedule:
         jobs, prompts = [], dict[tuple[int, ...], Stretch]()
         for request in requests:
             ids, horizon = request.prompt.tolist(), self.decoder.horizon(request)
-            jobs.append(job := Job(request, ids, len(ids) + request.limit, horizon))
+            jobs.append(job := Job(request, ids, len(ids) + request.limit, horizon, drawn=request.drawn))
             if self.space.shares:
                 job.split, job.shared = len(ids) - 1, prompts.setdefault((horizon, *ids), job.shared)
         self._enqueue(jobs)
@@ -64,7 +64,7 @@ class Schedule:
         seated = sorted(self.live, key=lambda job: job.seat)
         self.decoder.read([job for job in self.live if job not in seats or job.cached < len(job.ids) - 1])
         drawn = zip(seated, *self.decoder.decode(seated, steps), strict=True)
-        paused = [job for job, ids, log_probs in drawn if job.extend(ids, log_probs, self.stop_ids)]
+        paused = [job for job, ids, log_probs in drawn if job.extend(ids, log_probs, self.rule)]
         for job in paused:
             self._park(job)
         return paused

@@ -49,6 +49,10 @@ class ModelSpec:
         limits = (getattr(text, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
         return next((limit for limit in limits if limit and limit > 0), None)
 
+    @property
+    def width(self) -> int:
+        return self.config.get_text_config().hidden_size
+
     @cached_property
     def card(self) -> dict[str, Any]:
         return read_card(self.path)

@@ -24,10 +24,23 @@ def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     return np.array(errors, dtype=np.float32)
 
 
-def group_normalised(scores: Scores) -> Scores:
-    """GRPO: each score's distance from its group's mean, in the group's deviations."""
-    distances, others = _distances(scores)
-    return distances / (np.sqrt(np.square(distances).sum(1, keepdims=True) / others) + 1e-4)
+def policy_lambda(length: int) -> float:
+    """It grows with an answer, so that the final reward reaches its first token with a weight of a third or more."""
+    return max(0.95, 1 - 1 / length)
+
+
+def group_relative(scores: Scores, scale: str) -> Scores:
+    """GRPO: each score's distance from its group's mean, in deviations of its "group", the "batch" or "none"."""
+    distances = _distances(scores)[0]
+    if scale == "none":
+        return distances
+    spread, others = _distances(scores if scale == "group" else scores.reshape(1, -1))
+    return distances / (np.sqrt(np.square(spread).sum(1, keepdims=True) / others) + 1e-4)
+
+
+def tied(scores: Scores) -> NDArray[np.bool_]:
+    """[prompts] whether a group's scores are all alike, which teaches nothing."""
+    return np.count_nonzero(_distances(scores)[0], axis=1) == 0
 
 
 def leave_one_out(scores: Scores) -> Scores:

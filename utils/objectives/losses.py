@@ -1,10 +1,15 @@
 """Losses as plain tensor functions. Each returns one value per pair or token; the caller averages."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from tercet.utils.batch import Ints
 
 
 def preference_loss(margins: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -23,13 +28,41 @@ def dpo_margins(log_probs: Tensor, reference: Tensor, beta: float) -> Tensor:
     return rewards[0::2] - rewards[1::2]
 
 
-def clipped_surrogate(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float
-) -> tuple[Tensor, Tensor]:
+class Ratios(NamedTuple):
+    """Of the M actions of some answers, laid end to end."""
+
+    log_probs: Tensor  # [M]
+    old_log_probs: Tensor  # [M]
+    lengths: Sequence[int]  # of the answers
+    bounds: tuple[float, float]
+
+
+def clipped(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
     """PPO's policy loss, and where the clip was in force."""
-    ratio = (log_probs - old_log_probs).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
-    return torch.maximum(plain, clipped), clipped > plain
+    return _pessimistic((ratios.log_probs - ratios.old_log_probs).exp(), advantages, ratios.bounds)
+
+
+def sequence_clipped(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    """GSPO (Zheng et al., 2025): each token has its answer's ratio, the geometric mean, but its own gradient."""
+    log_ratios = ratios.log_probs - ratios.old_log_probs
+    means = torch.cat([answer.mean().expand_as(answer) for answer in log_ratios.detach().split(list(ratios.lengths))])
+    return _pessimistic((means + (log_ratios - log_ratios.detach())).exp(), advantages, ratios.bounds)
+
+
+def capped_weight(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    """CISPO (MiniMax, 2025): the ratio only weighs a token, so that no clip takes its gradient away."""
+    ratio = (ratios.log_probs - ratios.old_log_probs).detach().exp()
+    return -ratio.clamp(max=ratios.bounds[1]) * advantages * ratios.log_probs, ratio > ratios.bounds[1]
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    plain, bounded = -advantages * ratio, -advantages * ratio.clamp(*bounds)
+    return torch.maximum(plain, bounded), bounded > plain
+
+
+def importance_weights(old_log_probs: Tensor, sampled_log_probs: Tensor, cap: float) -> Tensor:
+    """The sampler rounds differently, so it is not quite the policy that is trained (Yao et al., 2025)."""
+    return (old_log_probs - sampled_log_probs).exp().clamp(max=cap)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -42,6 +75,10 @@ def kl_loss(log_probs: Tensor, reference: Tensor) -> Tensor:
     return 0.5 * (log_probs - reference).square()
 
 
-def over_tokens(lengths: NDArray[np.float64]) -> NDArray[np.float64]:
-    """An average: from the lengths of an update's answers, the weight of each one's tokens."""
-    return np.full_like(lengths, 1 / lengths.sum())
+def token_weights(aggregation: str, lengths: NDArray[np.float64], prompts: Ints, limit: int) -> NDArray[np.float64]:
+    """From the lengths of an update's answers, and the prompt that each is to, the weight of each one's tokens."""
+    if aggregation == "limit":
+        return np.full_like(lengths, 1 / (len(lengths) * limit))
+    units = {"token": np.zeros_like(prompts), "prompt": prompts, "answer": np.arange(len(prompts))}[aggregation]
+    tokens = np.bincount(units, lengths)
+    return 1 / (tokens[units] * np.count_nonzero(tokens))

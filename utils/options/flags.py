@@ -1,9 +1,9 @@
-"""The flags that the stages share. Each is declared once, and its docstring is its help."""
+"""The flags that commands share. Each is declared once, under the heading and with the text that its help has."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_type_hints
 
 from tercet.utils.errors import UserError
 
@@ -28,12 +28,17 @@ DType = Literal["auto", "fp32", "bf16", "fp16"]
 ZeroStage = Literal[0, 1, 2, 3]
 Schedule = Literal["linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"]
 
-INPUT_FLAGS = ("data_path", "dataset_name", "name_or_path", "_function", "_template", "config", "hostfile")  # endings
+Settings = dict[str, list[str]]
+"""Flag names, each with the words that would follow it on a command line."""
+
+CODE_FLAGS = ("_function", "tools", "environment")  # endings of those that take FILE:NAME
+INPUT_FLAGS = ("data_path", "dataset_name", "name_or_path", "_template", "config", "hostfile", *CODE_FLAGS)
 COLUMN_ROLES = (
     *("prompt", "answer", "chosen", "rejected", "messages", "text", "answers", "scores", "ranks", "winner", "label"),
     *("system", "input", "context", "history", "choices", "reasoning", "tools"),
 )
 TEMPLATE_INPUTS = ("messages", "tools", "add_generation_prompt")  # which Tercet sets itself
+NARROW, WIDE = 512, 2048  # the hidden sizes between which default learning rates change
 
 # DeepSpeed-Chat's flags for what Tercet does unasked.
 ALWAYS_SO = {
@@ -52,16 +57,19 @@ ALWAYS_SO = {
 class Flags:
     """What every command takes."""
 
-    follows: ClassVar[tuple[tuple[str, str], ...]] = ()  # a flag, and the one whose value it takes unless it is given
-
+    # General
     config: Neutral[str | None] = None
     """A YAML file of flags. The command line wins."""
+    seed: NonNegative[int] = 1234
+    """Seeds data order, fresh weights and sampling."""
+
+    # Models
     trust_remote_code: Neutral[bool] = False
     """Run the Python code that a model's repository ships."""
     dtype: Neutral[DType] = "auto"
     """Precision of weights and activations. auto is bf16 on a GPU that has it, else fp32."""
-    seed: NonNegative[int] = 1234
-    """Seeds data order, fresh weights and sampling."""
+
+    # Tokens and templates
     add_eot_token: Neutral[bool] = False
     """End every answer with --eot_token, made one special token, instead of EOS. Later stages inherit it."""
     eot_token: Neutral[str | None] = None
@@ -81,6 +89,11 @@ class Flags:
                 for value in given if isinstance(given, tuple) else (given,):
                     if value is not None and not bound.holds(value):
                         raise UserError(f"--{name} must be {bound.wording}, not {value}.")
+
+    @classmethod
+    def implied(cls, settings: Settings) -> Settings:
+        """What some settings mean for other flags, unless those are given too."""
+        return {}
 
     @classmethod
     def _marks(cls) -> dict[str, tuple[object, ...]]:
@@ -110,6 +123,7 @@ class Flags:
 class DecodingFlags(Flags):
     """How `compare` and `chat` choose tokens. Without any of these, they take the likeliest."""
 
+    # Answers
     max_new_tokens: Positive[int] = 128
     """Most tokens in an answer."""
     temperature: Positive[float | None] = None
@@ -153,14 +167,19 @@ class DecodingFlags(Flags):
 class DataFlags(Flags):
     """How rows are read, and how many a model sees at once."""
 
+    # Data
     columns: Neutral[tuple[str, ...]] = ()
     """Your own column names, as in: prompt=Q answer=A. Also chosen, rejected, messages, text and more."""
     ignore_columns: Neutral[tuple[str, ...]] = ()
     """Columns that play no role, whatever their names suggest. Reward functions still get them."""
     prompt_format: Neutral[str | None] = None
     """Join columns into the prompt, as in "{Body} {Question}". Double a brace to write it."""
+
+    # Tokens and templates
     objective: Objective | None = None
     """chat applies the template; text uses none; denoise (step 1) infills spans. Later stages inherit text."""
+
+    # Memory
     max_tokens_per_batch: Neutral[Positive[int | None]] = None
     """Most tokens in a micro-batch. Changes memory, never the result. Default: 8192 on a GPU, 2048 on a CPU."""
     load_in_4bit: bool = False
@@ -178,6 +197,79 @@ class DataFlags(Flags):
     @property
     def column_names(self) -> dict[str, str]:
         return dict(entry.split("=", 1) for entry in self.columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFlags(DataFlags):
+    """What a command takes that works through a data set, on any number of ranks."""
+
+    # Data
+    data_path: Neutral[tuple[str, ...]] = ()
+    """Files, folders, globs or hub data sets (NAME[@REVISION][:CONFIG[:SPLIT]])."""
+    max_unusable_fraction: Neutral[Share[float]] = 0.1
+    """Stop if more than this share of a source is unusable."""
+    data_output_path: Neutral[str | None] = None
+    """Where encoded rows are cached. Default: tercet/ in the user's cache folder."""
+    preprocessing_num_workers: Neutral[Positive[int | None]] = None
+    """Processes that encode rows. Default: one for each 500 rows, up to the number of cores or 16."""
+
+    # Memory
+    device_memory_gb: Neutral[Positive[float | None]] = None
+    """The memory of one GPU, for a dry run elsewhere, or to keep the sampler's cache within. Default: this one's."""
+
+    # Cluster
+    num_gpus: Neutral[Positive[int | None]] = None
+    """Start this many processes on each node."""
+    hostfile: Neutral[str | None] = None
+    """A DeepSpeed hostfile: start on all its nodes, through pdsh."""
+    stall_minutes: Neutral[Positive[float]] = 60
+    """End the run when one rank has kept the others waiting this long."""
+    local_rank: Neutral[int] = -1
+    """Filled in by the deepspeed launcher."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data_path:
+            raise UserError("--data_path is missing. Give a file, folder or hub data set.")
+
+    @property
+    def folder(self) -> str:
+        """Where it writes."""
+        raise NotImplementedError
+
+    @property
+    def only_checks(self) -> bool:
+        return False
+
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each flag that names something to read, with each of its values."""
+        given = ((name, value) for name, value in vars(self).items() if value and name.endswith(INPUT_FLAGS))
+        entries = [(name, it) for name, value in given for it in (value if isinstance(value, tuple) else [value])]
+        entries = [(name, it) for name, it in entries if name != "chat_template" or "{" not in it]
+        return [(name, it.rpartition(":")[0] if name.endswith(CODE_FLAGS) else it) for name, it in entries]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitFlags(JobFlags):
+    """Which rows are held out."""
+
+    # Evaluation
+    eval_data_path: Neutral[tuple[str, ...]] = ()
+    """Held-out rows. Without it, --eval_fraction of the prompts is held out."""
+    eval_fraction: Neutral[Fraction[float]] = 0.05
+    """The share of prompts to hold out, the same ones in every stage. 0 holds out none."""
+    max_eval_rows: Neutral[Positive[int]] = 2000
+    """Evaluate on at most this many held-out rows."""
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        """Of each --data_path."""
+        return (1.0,) * len(self.data_path)
+
+    @property
+    def share(self) -> tuple[float, float]:
+        """The part of [0, 1) whose prompts belong to this stage."""
+        return 0.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -211,47 +303,37 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainFlags(DataFlags):
+class TrainFlags(SplitFlags):
     """What every training stage takes."""
 
     stage: ClassVar[Stage]
+    rates_when_wide: ClassVar[dict[str, float]] = {}  # the learning rates whose defaults follow a model's width
 
-    data_path: Neutral[tuple[str, ...]] = ()
-    """Files, folders, globs or hub data sets (NAME[@REVISION][:CONFIG[:SPLIT]]) to train on."""
+    # Data
     data_weights: Neutral[Positive[tuple[float, ...]]] = ()
     """One weight for each --data_path: how often an epoch visits its rows (2 is twice, 0.5 is half of them)."""
     data_split: Neutral[str | None] = None
     """Disjoint shares of the prompts for steps 1, 2 and 3, such as 2,4,4. Without it a stage uses all rows."""
-    eval_data_path: Neutral[tuple[str, ...]] = ()
-    """Held-out rows. Without it, --eval_fraction of the prompts is held out."""
-    eval_fraction: Neutral[Fraction[float]] = 0.05
-    """The share of prompts to hold out, the same ones in every stage. 0 holds out none."""
-    max_eval_rows: Neutral[Positive[int]] = 2000
-    """Evaluate on at most this many held-out rows."""
-    max_unusable_fraction: Neutral[Share[float]] = 0.1
-    """Stop if more than this share of a source is unusable."""
-    data_output_path: Neutral[str | None] = None
-    """Where encoded rows are cached. Default: tercet/ in the user's cache folder."""
-    preprocessing_num_workers: Neutral[Positive[int | None]] = None
-    """Processes that encode rows. Default: one for each 500 rows, up to the number of cores or 16."""
+    dump_samples: Neutral[str | None] = None
+    """Write the encoded training rows to this JSON Lines file."""
 
+    # General
     output_dir: Neutral[str | None] = None
     """Where the model, metrics and checkpoints go. Default: output/STAGE."""
     overwrite: Neutral[bool] = False
     """Discard another run found in --output_dir. Only files that Tercet wrote are deleted."""
-    resume_from: Neutral[str | None] = None
-    """Carry on from this checkpoint's weights, optimizer and step, under flags that may differ from its run's."""
     dry_run: Neutral[bool] = False
     """Check and describe the run. Load no weights."""
-    dump_samples: Neutral[str | None] = None
-    """Write the encoded training rows to this JSON Lines file."""
 
+    # Length of the run, and batches
     num_train_epochs: Positive[int | None] = None
     """Passes over the data. Default: 1, or as many as --max_steps needs."""
     max_steps: Positive[int | None] = None
     """Stop after this many updates (step 3: rollout iterations), or at --num_train_epochs if that comes first."""
     gradient_accumulation_steps: Neutral[Positive[int]] = 1
     """Micro-batches in one update."""
+
+    # Optimizer
     lr_scheduler_type: Schedule = "cosine"
     """How the learning rate falls after the warm-up."""
     num_warmup_steps: NonNegative[int | None] = None
@@ -262,19 +344,30 @@ class TrainFlags(DataFlags):
     """AdamW's two decay rates."""
     adam_epsilon: Positive[float] = 1e-8
     """AdamW's epsilon."""
-    lora_alpha: Positive[float | None] = None
-    """Adapters are scaled by alpha / rank. Default: the rank."""
     max_skipped_steps: Neutral[Positive[int]] = 10
     """Stop after this many updates in a row with a non-finite gradient."""
 
+    # LoRA
+    lora_alpha: Positive[float | None] = None
+    """Adapters are scaled by alpha / rank. Default: the rank."""
+
+    # Evaluation
     eval_interval: Neutral[NonNegative[int | None]] = None
-    """Evaluate every N steps, besides before and after. Default: never; in step 3, about five times a run."""
+    """Evaluate every N steps, besides before and after. 0 is never. Default: five times a run, at least 5 apart."""
+
+    # Checkpoints
+    resume_from: Neutral[str | None] = None
+    """Carry on from this checkpoint's weights, optimizer and step, under flags that may differ from its run's."""
     save_steps: Neutral[NonNegative[int]] = 0
     """Write a checkpoint every N steps."""
     save_minutes: Neutral[NonNegative[float]] = 15
     """Write a checkpoint after this many minutes without one. 0 turns that off."""
     keep_checkpoints: Neutral[NonNegative[int]] = 2
     """How many checkpoints to keep, the last step's included. 0 keeps one until the run has finished."""
+
+    # Logging
+    report_to: Neutral[tuple[str, ...]] = ()
+    """Trackers that get the flags and every metric, besides TensorBoard: wandb, mlflow, or another of accelerate's."""
     tensorboard_path: Neutral[str | None] = None
     """Where event files go. Default: tensorboard/ in --output_dir."""
     print_loss: Neutral[bool] = False
@@ -282,21 +375,13 @@ class TrainFlags(DataFlags):
     profile: Neutral[bool] = False
     """Write trace.json, a Chrome trace of the second step, to --output_dir."""
 
-    num_gpus: Neutral[Positive[int | None]] = None
-    """Start this many processes on each node."""
-    hostfile: Neutral[str | None] = None
-    """A DeepSpeed hostfile: start on all its nodes, through pdsh."""
-    stall_minutes: Neutral[Positive[float]] = 60
-    """End the run when one rank has kept the others waiting this long."""
-    device_memory_gb: Neutral[Positive[float | None]] = None
-    """The memory of one GPU, for a dry run elsewhere, or to keep step 3's cache within. Default: this machine's."""
+    # Memory
     offload: Neutral[bool] = False
     """Keep optimizer state (and under ZeRO-3, weights) in CPU memory. Raises ZeRO stage 0 to 2."""
     deepspeed_config: Neutral[str | None] = None
     """A JSON file of further DeepSpeed settings, such as NVMe offload or ZeRO++."""
-    local_rank: Neutral[int] = -1
-    """Filled in by the deepspeed launcher."""
 
+    # From DeepSpeed-Chat
     deepspeed: Neutral[bool] = False
     """Accepted from DeepSpeed-Chat; changes nothing."""
     deepscale: Neutral[bool] = False
@@ -310,8 +395,6 @@ class TrainFlags(DataFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.data_path:
-            raise UserError("--data_path is missing. Give a file, folder or hub data set to train on.")
         if self.data_weights and len(self.data_weights) != len(self.data_path):
             raise UserError(f"--data_weights needs one weight for each --data_path: {len(self.data_path)} in all.")
         if self.objective == "denoise" and self.stage != "sft":
@@ -324,20 +407,27 @@ class TrainFlags(DataFlags):
         return self.dry_run and self.device_memory_gb is not None
 
     @property
+    def only_checks(self) -> bool:
+        return self.dry_run
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self.data_weights or super().weights
+
+    @property
     def share(self) -> tuple[float, float]:
-        """The part of [0, 1) whose prompts belong to this stage."""
-        return (0.0, 1.0) if self.data_split is None else _share_bounds(self.data_split, self.stage)
+        return super().share if self.data_split is None else _share_bounds(self.data_split, self.stage)
 
     @property
     def folder(self) -> str:
         return self.output_dir or f"output/{self.stage}"
 
-    def inputs(self) -> list[tuple[str, str]]:
-        """Each flag that names something to read, with each of its values."""
-        given = ((name, value) for name, value in vars(self).items() if value and name.endswith(INPUT_FLAGS))
-        entries = [(name, it) for name, value in given for it in (value if isinstance(value, tuple) else [value])]
-        entries = [(name, it) for name, it in entries if name != "chat_template" or "{" not in it]
-        return [(name, it.rpartition(":")[0] if name.endswith("_function") else it) for name, it in entries]
+    def for_width(self, width: int, prefix: str = "") -> Self:
+        """With a model's learning rate settled. Under Adam, the best one goes as 1 / width (Yang et al., 2022)."""
+        if getattr(self, name := f"{prefix}learning_rate") is not None:
+            return self
+        rate: Any = float(f"{self.rates_when_wide[name] * WIDE / min(max(width, NARROW), WIDE):.2g}")
+        return replace(self, **{name: rate})
 
     def model_options(self, prefix: str = "") -> ModelOptions:
         own = {field.name for field in fields(ModelOptions)} - {"prefix", "offload", "trained", "lora_alpha"}
@@ -350,24 +440,37 @@ class TrainFlags(DataFlags):
 class OneModelFlags(TrainFlags):
     """The stages that train a single model on rows as they are."""
 
+    rates_when_wide: ClassVar = {"learning_rate": 1e-5}
+
+    # Models
     model_name_or_path: Neutral[str]
     """The model to start from: a folder or a hub id."""
     from_scratch: bool = False
     """Take only the config and tokenizer of --model_name_or_path, and start with fresh weights."""
+
+    # Data
     max_seq_len: Neutral[Positive[int | None]] = None
     """Most tokens in a row. Default: enough for nearly all rows, within the model's positions."""
+
+    # Length of the run, and batches
     per_device_train_batch_size: Neutral[Positive[int]] = 16
     """Rows on each device in a micro-batch."""
-    learning_rate: NonNegative[float] = 1e-5
-    """The peak learning rate."""
+
+    # Optimizer
+    learning_rate: NonNegative[float | None] = None
+    """The peak learning rate. Default: 1e-5, and up to 4 times that for a narrow model."""
     weight_decay: NonNegative[float] = 0.0
     """Applies to matrices, not to biases and norms."""
     dropout: Fraction[float] = 0.0
     """Replaces the dropout rates in the model's config."""
+
+    # Memory
     zero_stage: Neutral[ZeroStage] = 0
     """Shard nothing (0), optimizer state (1), also gradients (2), also weights (3)."""
     gradient_checkpointing: Neutral[bool] = False
     """Recompute activations instead of storing them."""
+
+    # LoRA
     lora_dim: NonNegative[int] = 0
     """Train LoRA adapters of this rank instead of the weights."""
     lora_module_name: str | None = None

@@ -12,13 +12,13 @@ from typing import NoReturn
 from tercet.utils.errors import StoppedError, UserError, explained, first_line
 from tercet.utils.log import printable, say
 from tercet.utils.options import launcher
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import JobFlags
 from tercet.utils.options.launcher import LAUNCHER, Job
 
 NODE_RANK = "TERCET_NODE_RANK"  # set where a command is started on each node of its hostfile
 
 
-def is_rank(flags: TrainFlags) -> bool:
+def is_rank(flags: JobFlags) -> bool:
     """Whether this process is one of the run's ranks. In a pod, RANK and WORLD_SIZE may count nodes instead."""
     if LAUNCHER in os.environ:
         return True
@@ -28,18 +28,18 @@ def is_rank(flags: TrainFlags) -> bool:
     return asked <= int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else asked == 1 and not flags.hostfile
 
 
-def planned_ranks(flags: TrainFlags) -> int:
+def planned_ranks(flags: JobFlags) -> int:
     """How many processes the run has, or will have once it is launched."""
     return int(os.environ["WORLD_SIZE"]) if is_rank(flags) else sum(_slots(flags))
 
 
-def relaunch(flags: TrainFlags, command: str, argv: Sequence[str], shared: Path | None = None) -> None:
+def relaunch(flags: JobFlags, command: str, argv: Sequence[str], shared: Path | None = None) -> None:
     """If the flags ask for more processes, run the same command in them and exit. Nodes share the folder `shared`."""
     if _pods() > 1 and not flags.hostfile and not os.environ.keys() >= {"MASTER_ADDR", "MASTER_PORT"}:
         raise UserError("WORLD_SIZE is above 1, so set MASTER_ADDR and MASTER_PORT too. To run alone, unset it.")
     if is_rank(flags):
         return
-    if flags.dry_run or (planned_ranks(flags) == 1 and flags.hostfile is None):
+    if flags.only_checks or (planned_ranks(flags) == 1 and flags.hostfile is None):
         os.environ.pop("RANK", None)  # whatever it counted, this process is the first
         return
     hosts = list(launcher.read_hostfile(flags.hostfile, None)) if flags.hostfile else []
@@ -58,7 +58,7 @@ def relaunch(flags: TrainFlags, command: str, argv: Sequence[str], shared: Path 
     sys.exit(launcher.on_this_node(job, node))
 
 
-def _slots(flags: TrainFlags) -> list[int]:
+def _slots(flags: JobFlags) -> list[int]:
     """The ranks on each node."""
     if flags.hostfile:
         return list(launcher.read_hostfile(flags.hostfile, flags.num_gpus).values())

@@ -9,8 +9,8 @@ import tyro
 
 from tercet.utils.errors import UserError
 from tercet.utils.log import warn
-from tercet.utils.options.flags import Flags
-from tercet.utils.options.recipe import Recipe, Settings, read_recipe
+from tercet.utils.options.flags import Flags, Settings
+from tercet.utils.options.recipe import Recipe, read_recipe
 from tercet.utils.options.stored import with_stored_defaults
 
 F = TypeVar("F", bound=Flags)
@@ -81,8 +81,7 @@ def build(kind: type[F], settings: Settings, prog: str) -> F:
     """Convert and check settings, from wherever they came."""
     switches = {field.name for field in fields(kind) if field.default is False}
     argv = []
-    followed = {name: settings[leader] for name, leader in kind.follows if leader in settings}
-    for name, values in (settings | followed | settings).items():
+    for name, values in (settings | kind.implied(settings) | settings).items():
         if name == "data_split":
             values = [",".join(values)]
         if name not in switches:

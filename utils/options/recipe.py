@@ -9,14 +9,11 @@ import yaml
 
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_text
-from tercet.utils.options.flags import INPUT_FLAGS, Stage
+from tercet.utils.options.flags import INPUT_FLAGS, Settings, Stage
 
 BUNDLED = Path(__file__).parents[2] / "configs"
 MAX_SIZE = 500_000
 _UNSET = ("", "~", "null", "Null", "NULL")
-
-Settings = dict[str, list[str]]
-"""Flag names, each with the words that would follow it on a command line."""
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,17 @@ F = TypeVar("F", bound=Flags)
 
 FORMAT_VERSION = 2  # of run.json and checkpoints
 RUN, SUMMARY, CHECKPOINTS, STATE = "run.json", "summary.json", "checkpoints", "state.json"
-# A run records its version's defaults. Those of format 1 did not, and these are the ones that have changed.
-FORMAT_1_DEFAULTS = {
-    "actor_lora_dim": 0,
-    "critic_lora_dim": 0,
-    "actor_lora_module_name": None,
-    "critic_lora_module_name": None,
-    "max_prompt_seq_len": 256,
-    "max_answer_seq_len": 256,
+# A run records its version's defaults. Those of format 1 did not, so these say how it acted where that has changed.
+FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {"learning_rate": 1e-5},
+    "reward": {"learning_rate": 1e-5},
+    "dpo": {"learning_rate": 1e-6},
+    "rlhf": {
+        **{"actor_learning_rate": 3e-6, "actor_lora_dim": 0, "actor_lora_module_name": None},
+        **{"critic_learning_rate": 1e-5, "critic_lora_dim": 0, "critic_lora_module_name": None},
+        **{"max_prompt_seq_len": 256, "max_answer_seq_len": 256, "lam": 0.95},
+        **{"importance_cap": 0.0, "eval_num_generations": 1},
+    },
 }
 
 
@@ -67,11 +70,11 @@ def with_stored_defaults(flags: F, given: Collection[str]) -> F:
         return flags
     run, now = continued_run(flags), defaults(type(flags))
     former = {name: it for name, it in run.get("defaults", {}).items() if it != now.get(name)}
-    former |= FORMAT_1_DEFAULTS if first_format(run) == 1 else {}
+    former |= FORMAT_1_DEFAULTS[flags.stage] if first_format(run) == 1 else {}
     kept: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in former.items()
-        if run and name in now and name not in given and run["flags"].get(name) == value != getattr(flags, name)
+        if run and name in now and name not in given and run["flags"].get(name, value) == value != getattr(flags, name)
     }
     stored = replace(flags, **kept)
     if not kept or (flags.overwrite and not flags.resume_from and _differs(stored, run)):

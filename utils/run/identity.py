@@ -9,7 +9,7 @@ from typing import Any
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import TrainFlags
 from tercet.utils.options.launch import planned_ranks
-from tercet.utils.options.stored import defaults
+from tercet.utils.options.stored import FORMAT_1_DEFAULTS, defaults
 from tercet.utils.run.plan import Plan
 
 IMPORTS = "modules imported by"  # starts the names that format 1 did not record
@@ -26,6 +26,7 @@ def changed(run: dict[str, Any], plan: Plan[TrainFlags]) -> dict[str, tuple[Any,
     # A flag that is newer than the stored run acted as its default does. Anything else that is new was absent.
     unrecorded = {f"--{name}": value for name, value in defaults(type(plan.flags)).items()}
     if "defaults" not in run:
+        unrecorded |= {f"--{name}": value for name, value in FORMAT_1_DEFAULTS[plan.flags.stage].items()}
         unrecorded |= {name: value for name, value in now.items() if name.startswith(IMPORTS)}
     then = {name: unrecorded.get(name) for name in now} | run["identity"]
     return {name: (value, now.get(name)) for name, value in then.items() if now.get(name) != value}

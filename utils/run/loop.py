@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -146,7 +147,7 @@ class Training:
     def _log(self, taken: Step) -> None:
         """If the evaluation fails, the step is saved all the same, and a resumed run starts here."""
         step, asked = self.position.step, self.flags.eval_interval
-        interval = self.task.eval_interval if asked is None else asked
+        interval = max(math.ceil(self.plan.steps / 5), 5) if asked is None else asked
         self.position.unlogged, metrics = vars(taken), taken.metrics
         self._settle()
         if interval and step % interval == 0 and step < self.plan.steps:

@@ -27,7 +27,6 @@ class Task(ABC):
         self.weight_copies: dict[str, WeightCopy] = {}
         self.statistics: list[Any] = []  # dataclasses. A checkpoint keeps their fields, whose names are its format.
         self.clock = Clock()
-        self.eval_interval = 0
 
     @property
     def trainers(self) -> dict[str, Trainer]:

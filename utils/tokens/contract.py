@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import GenerationConfig
 
@@ -20,6 +20,8 @@ from tercet.utils.storage import hub
 from tercet.utils.tokens import templates
 from tercet.utils.tokens.templates import END_THINK, THINK, Template
 from tercet.utils.tokens.tokenizer import Tokenizer, added_around, bare_config, find_file, load_hf_tokenizer, register
+
+F = TypeVar("F", bound=Flags)
 
 CARD = "tercet.json"
 FORMAT_VERSION = 1
@@ -94,6 +96,10 @@ class Contract:
     def _frames(self, token: Any) -> bool:
         """Whether the template writes a token as structure. It may also name a tag in an instruction of its own."""
         return token.content in self.template.source and token.content not in self.template.quoted
+
+    def handed_on(self, flags: F) -> F:
+        """The flags for a model that brings no contract of its own, and is to take this end token."""
+        return replace(flags, add_eot_token=bool(self.eot_token), eot_token=self.eot_token, chat_template=None)
 
     def for_plain_text(self) -> "Contract":
         return replace(

@@ -29,20 +29,48 @@ def test_gae():
 def test_groups_leave_out_answers_without_a_score_and_tie_exactly():
     scores = np.array([[1, np.nan, 3], [np.nan] * 3, [np.nan, 5, np.nan], [0.1] * 3])
     assert advantages.leave_one_out(scores).tolist() == [[-2, 0, 2], *[[0, 0, 0]] * 3]
-    assert advantages.group_normalised(scores)[0] == approx([-(0.5**0.5), 0, 0.5**0.5], abs=1e-4)
-    gains = [advantages.amplification(advantages.group_normalised(it), it) for it in (scores, scores[1:])]
+    assert advantages.group_relative(scores, "group")[0] == approx([-(0.5**0.5), 0, 0.5**0.5], abs=1e-4)
+    gains = [advantages.amplification(advantages.group_relative(it, "group"), it) for it in (scores, scores[1:])]
     assert gains == approx([0.5**0.5 / 2, 1], abs=1e-4)
 
 
 def test_group_advantages():
     scores = array([1, 2, 6], [4, 4, 4])
     assert advantages.leave_one_out(scores).tolist() == [[-3, -1.5, 4.5], [0, 0, 0]]
-    assert advantages.group_normalised(scores).ravel() == approx(np.array([-2, -1, 3, 0, 0, 0]) / 7**0.5, abs=1e-4)
+    assert advantages.group_relative(scores, "group").ravel() == approx(
+        np.array([-2, -1, 3, 0, 0, 0]) / 7**0.5, abs=1e-4
+    )
+
+
+def test_other_scales_and_ties():
+    scores = np.array([[1.0, 3], [6, 6]])  # the batch's deviation is the root of 18 / 3
+    assert advantages.group_relative(scores, "none").tolist() == [[-1, 1], [0, 0]]
+    assert advantages.group_relative(scores, "batch")[0] == approx([-(6**-0.5), 6**-0.5], abs=1e-4)
+    assert advantages.tied(scores).tolist() == [False, True]
+
+
+def test_the_final_reward_reaches_the_start_of_a_long_answer():
+    assert [advantages.policy_lambda(it) for it in (1, 20, 100)] == approx([0.95, 0.95, 0.99])
+    rewards = advantages.token_rewards(1.0, np.zeros(2000, np.float32), 0)
+    assert advantages.gae(rewards, 0 * rewards, 1, advantages.policy_lambda(2000))[0] == approx(1 / math.e, rel=1e-3)
+
+
+def test_ways_to_average():
+    expected = {
+        "token": [1 / 8] * 3,
+        "answer": [1 / 3, 1 / 9, 1 / 12],
+        "prompt": [1 / 2, 1 / 14, 1 / 14],
+        "limit": [1 / 30] * 3,
+    }
+    for name, weights in expected.items():
+        assert losses.token_weights(name, np.array([1.0, 3, 4]), np.array([5, 2, 2]), 10) == approx(weights)
 
 
 def test_policy_loss_clips_only_gains():
     log_probs = torch.tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    loss, clipped = losses.clipped_surrogate(log_probs, torch.zeros(4), torch.tensor([1.0, -1, 1, -1]), 0.2)
+    loss, clipped = losses.clipped(
+        losses.Ratios(log_probs, torch.zeros(4), [4], (0.8, 1.2)), torch.tensor([1.0, -1, 1, -1])
+    )
     loss.sum().backward()
     assert loss.tolist() == approx([-1.2, 1.5, -0.5, 0.8])
     assert clipped.tolist() == [True, False, False, True]

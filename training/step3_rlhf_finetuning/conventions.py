@@ -1,0 +1,108 @@
+"""What a reward function is called with: a batch, as in TRL, or one row, as in verl."""
+
+import asyncio
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from transformers import TrainerState
+
+from tercet.training.step3_rlhf_finetuning.trajectory import ToolUse
+from tercet.utils.data.layouts import as_dialogue
+from tercet.utils.data.records import Record
+from tercet.utils.tokens.templates import Message
+
+
+class Case(NamedTuple):
+    """A row, and an answer to it."""
+
+    record: Record
+    messages: list[Message]
+    ids: list[int]
+    use: ToolUse | None = None
+
+    def __str__(self) -> str:
+        return f"{self.record.place} (answer {self.messages[-1]['content'][:80]!r})"
+
+
+@dataclass
+class Returned:
+    """What a function gave and logged for some answers."""
+
+    values: list[float] = field(default_factory=list)  # NaN where it does not apply
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+
+def call(function: Callable[..., Any], cases: Sequence[Case], progress: TrainerState, returned: Returned) -> Any:
+    """The scores, or something to await for them. The function gets copies, whatever it does to them."""
+    cases = [it._replace(record=copy.deepcopy(it.record), messages=copy.deepcopy(it.messages)) for it in cases]
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+    def called(arguments: dict[str, Any]) -> Any:
+        return function(**{name: it for name, it in arguments.items() if takes_all or name in parameters})
+
+    if "solution_str" not in parameters:
+        return called(_batch(parameters, cases, progress, returned))
+    results = [called(_row(case)) for case in cases]
+
+    async def awaited() -> list[Any]:
+        return [_score(result, returned) for result in await asyncio.gather(*results)]
+
+    return awaited() if inspect.isawaitable(results[0]) else [_score(result, returned) for result in results]
+
+
+def _batch(
+    parameters: Mapping[str, inspect.Parameter], cases: Sequence[Case], progress: TrainerState, returned: Returned
+) -> dict[str, Any]:
+    records = [case.record for case in cases]
+    names = {name: None for record in records for name in record.columns}
+    arguments: dict[str, Any] = {name: [record.columns.get(name) for record in records] for name in names}
+    if "solution" in parameters and "solution" not in names:
+        arguments["solution"] = [None if (it := reference(record)) is None else str(it) for record in records]
+    # Prompts and completions are messages where the data has messages, there are tools, or the function says so.
+    typed = "completions" in parameters and "dict" in str(parameters["completions"].annotation).lower()
+    listed = [
+        typed or it.use or it.record.conversation.listed or len(it.record.conversation.prompt) > 1 for it in cases
+    ]
+    prompts = [record.conversation.open_prompt for record in records]
+    if environments := [case.use.environment for case in cases if case.use and case.use.environment is not None]:
+        arguments["environments"] = environments
+    return arguments | {
+        "prompts": [it if chat else it[0]["content"] for it, chat in zip(prompts, listed, strict=True)],
+        "completions": [
+            it.messages if chat else it.messages[0]["content"] for it, chat in zip(cases, listed, strict=True)
+        ],
+        "completion_ids": [list(case.ids) for case in cases],
+        "trainer_state": copy.copy(progress),
+        "log_metric": lambda name, value: returned.metrics[str(name)].append(float(value)),
+        "log_extra": lambda column, values: returned.extras[str(column)].extend(values),
+    }
+
+
+def _row(case: Case) -> dict[str, Any]:
+    columns, text = case.record.columns, "\n".join(message["content"] for message in case.messages)
+    given = {"data_source": columns.get("data_source"), "extra_info": columns.get("extra_info") or {}}
+    return given | {"solution_str": text, "ground_truth": reference(case.record)}
+
+
+def _score(result: Any, returned: Returned) -> Any:
+    """In verl, a function may return further figures beside its score."""
+    if not isinstance(result, Mapping):
+        return result
+    for name, value in result.items():
+        if name != "score" and isinstance(value, int | float):
+            returned.metrics[str(name)].append(float(value))
+    return result["score"]
+
+
+def reference(record: Record) -> Any:
+    """A row's right answer: under verl's names, or else the answer that step 1 would train on."""
+    for place in (record.columns.get("reward_model"), record.columns):
+        if isinstance(place, dict) and place.get("ground_truth") is not None:
+            return place["ground_truth"]
+    return next((answer[-1]["content"] for answer in as_dialogue(record.conversation).answers if answer), None)

@@ -1,0 +1,135 @@
+"""An answer of several turns. Sampled ids are never encoded again, and only they are actions."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+
+import numpy as np
+
+from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
+from tercet.training.step3_rlhf_finetuning.tools.desk import Desk
+from tercet.training.step3_rlhf_finetuning.tools.toolbox import Result, Toolbox
+from tercet.training.step3_rlhf_finetuning.trajectory import ToolUse, Trajectory
+from tercet.utils import distributed
+from tercet.utils.batch import Sample
+from tercet.utils.data.conversation import UnusableError
+from tercet.utils.data.records import Record
+from tercet.utils.errors import UserError
+from tercet.utils.generation.actor import Actor
+from tercet.utils.generation.draw import Answer, Request
+from tercet.utils.generation.jobs import Job
+from tercet.utils.tokens.templates import Message, turn
+
+PATIENT_SECONDS, PATIENT_SHARE = 1.0, 0.1  # of a rollout's time, for which decoding waits for calls that it has started
+
+Calling = Future[list[Result]]
+
+
+class Episode:
+    def __init__(self, toolbox: Toolbox, desk: Desk, record: Record, request: Request) -> None:
+        self.toolbox, self.desk, self.record, self._first = toolbox, desk, record, request
+        self.ids: list[int] = request.prompt.tolist()
+        self.end = len(self.ids) + request.limit
+        if desk.observation:
+            self.record = toolbox.observed(record, desk.observation)
+            self.ids = toolbox.encoder.encode(replace(self.record.asked, tools=toolbox.schemas)).samples[0].ids.tolist()
+        if len(self.ids) >= self.end:
+            raise UserError(
+                f"{record.place}: the environment adds {len(self.ids) - len(request.prompt)} tokens to the prompt, "
+                f"which count as a part of the answer, and its limit is {request.limit}. Raise that."
+            )
+        self.mask, self.log_probs = [False] * len(self.ids), list[float]()
+        self.messages: list[Message] = []
+        self.turns, self.stopped, self.use = 0, False, ToolUse(desk.environment)
+
+    @property
+    def request(self) -> Request:
+        """For its next turn."""
+        return replace(
+            self._first, prompt=np.array(self.ids), limit=self.end - len(self.ids), drawn=len(self.log_probs)
+        )
+
+    def take(self, answer: Answer) -> Calling | None:
+        """Add a turn, and start its calls unless the answer ends here."""
+        ids, form = answer.ids.tolist(), self.toolbox.form
+        if form and answer.stopped:
+            message, calls = form.read(ids, self.ids)
+        else:
+            message, calls = turn("assistant", self.toolbox.contract.decode(ids)), []
+        self._add(ids, [message], acted=True)
+        self.log_probs += answer.log_probs.tolist()
+        self.turns, self.stopped = self.turns + 1, answer.stopped and not calls
+        return self.toolbox.call(self.desk, calls) if calls and self.turns < self.toolbox.flags.max_turns else None
+
+    def follow(self, results: Sequence[Result]) -> list[int]:
+        """Add the results, and return their ids. Where they leave no room for another turn, the answer ends without."""
+        messages, form = [result.message for result in results], self.toolbox.form
+        self.use.calls += len(results)
+        self.use.errors += [result.message["content"] for result in results if result.failed]
+        assert form is not None
+        try:
+            ids = form.results(self.record.conversation, self.messages[-1], messages)
+        except UnusableError:  # the model has written a call that the template cannot
+            return []
+        ids = ids[self.ids[-1] in self.toolbox.contract.stop_ids :]  # a stop string leaves its turn to be closed
+        if len(self.ids) + len(ids) >= self.end:
+            return []
+        self._add(ids, messages, acted=False)
+        return ids
+
+    def trajectory(self) -> Trajectory:
+        sample, log_probs = Sample(np.array(self.ids), np.array(self.mask)), np.array(self.log_probs, dtype=np.float32)
+        return Trajectory(self.record, sample, log_probs, self.messages, self.stopped, self.use)
+
+    def _add(self, ids: list[int], messages: list[Message], acted: bool) -> None:
+        self.ids += ids
+        self.mask += [acted] * len(ids)
+        self.messages += messages
+
+
+def play(episodes: Sequence[Episode], actor: Actor) -> None:
+    (_side_by_side if actor.pauses else _in_rounds)(episodes, actor)
+
+
+def _side_by_side(episodes: Sequence[Episode], actor: Actor) -> None:
+    """An answer waits in the cache for its calls, and the others go on.
+
+    Quick calls are waited for. Then batches do not depend on timing, and neither does rounding.
+    """
+    started, waited = time.monotonic(), 0.0
+    with actor.scheduling(max((it.end for it in episodes), default=1)) as schedule:
+        owners = dict(zip(schedule.submit([it.request for it in episodes]), episodes, strict=True))
+        calling: dict[Job, Calling] = {}
+        while schedule.busy or calling:
+            if not schedule.busy:
+                _wait_for_one(list(calling.values()), episodes[0].toolbox)
+            paused = {job: owners[job].take(job.answer) for job in (schedule.advance() if schedule.busy else ())}
+            calling |= (new := {job: calls for job, calls in paused.items() if calls})
+            now = time.monotonic()
+            wait(new.values(), PATIENT_SECONDS + PATIENT_SHARE * (now - started) - waited)
+            waited += time.monotonic() - now
+            for job in [job for job in paused if job not in new]:
+                schedule.release(job)
+            for job in [job for job, calls in calling.items() if calls.done()]:
+                if ids := owners[job].follow(calling.pop(job).result()):
+                    schedule.resume(job, owners[job].end - len(owners[job].ids), ids)
+                else:
+                    schedule.release(job)
+
+
+def _in_rounds(episodes: Sequence[Episode], actor: Actor) -> None:
+    """All take a turn, and then all calls run. Each turn reads its context again."""
+    with actor.sampling() as sample:
+        while distributed.largest(len(episodes)):
+            answers = sample([it.request for it in episodes])
+            calling = {it: calls for it, answer in zip(episodes, answers, strict=True) if (calls := it.take(answer))}
+            while pending := [calls for calls in calling.values() if not calls.done()]:
+                _wait_for_one(pending, episodes[0].toolbox)
+            episodes = [it for it, calls in calling.items() if it.follow(calls.result())]
+
+
+def _wait_for_one(calling: Sequence[Calling], toolbox: Toolbox) -> None:
+    """A call has its own limit, which cannot end an `async` tool that blocks the event loop."""
+    with time_limit("A tool", toolbox.flags.reward_timeout + toolbox.flags.tool_timeout):
+        wait(calling, return_when=FIRST_COMPLETED)

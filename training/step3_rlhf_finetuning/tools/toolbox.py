@@ -1,0 +1,145 @@
+"""Users' tools and environments, in TRL's conventions. Only these run: the model supplies a name and JSON."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from transformers.utils import get_json_schema
+
+from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags
+from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
+from tercet.training.step3_rlhf_finetuning.tools.desk import Desk
+from tercet.training.step3_rlhf_finetuning.user_code import Code, start
+from tercet.utils.data.calls import UNREADABLE, CallForm
+from tercet.utils.data.chat import ChatEncoder
+from tercet.utils.data.encoding import UNLIMITED
+from tercet.utils.data.records import Record
+from tercet.utils.errors import UserError
+from tercet.utils.tokens.contract import Contract
+from tercet.utils.tokens.templates import Message, turn
+
+BAD_CALL = "This call could not be read. It must be valid JSON, with a name and an object of arguments."
+CUT = " [cut]"
+
+
+class Result(NamedTuple):
+    message: Message
+    failed: bool
+
+
+class Toolbox:
+    def __init__(self, flags: AnswerFlags, contract: Contract) -> None:
+        if contract.objective != "chat":
+            raise UserError("Tools need turns, which --objective text does not have.")
+        self.flags, self._desks = flags, list[Desk]()
+        tools = [Code(entry, flags.reward_timeout) for entry in flags.tools]
+        self.factory = Code(flags.environment, flags.reward_timeout) if flags.environment else None
+        self.code = [*tools, *filter(None, [self.factory])]
+        environment = self._awaited("Making", self._equipped(1))[0].environment if self.factory else None
+        if self.factory and not callable(getattr(environment, "reset", None)):
+            raise UserError(f"{self.factory.entry} has no reset method, which an environment needs.")
+        methods = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+        self._methods = [name for name in methods if name not in ("reset", "get_reward") and name[0] != "_"]
+        self.rewarding = type(environment).__name__ if "get_reward" in methods else None
+        functions = [*(it.target for it in tools), *(getattr(environment, name) for name in self._methods)]
+        self.schemas = list(map(_schema, functions))
+        names = [schema["function"]["name"] for schema in self.schemas]
+        if len(set(names)) < len(names):
+            raise UserError(f"Two tools have the same name: {', '.join(names)}.")
+        self._functions = {name: it.target for name, it in zip(names, tools, strict=False)}
+        self.contract, self.encoder = contract, ChatEncoder(contract, UNLIMITED)
+        self.form = CallForm(self.encoder, self.schemas) if self.schemas else None
+
+    def desks(self, records: Sequence[Record]) -> list[Desk]:
+        """One for each answer. An environment is reset with its row, and is its answer's until the next call."""
+        if self.factory is None:
+            return [Desk() for _ in records]
+
+        async def reset(desk: Desk, record: Record) -> None:
+            try:
+                observation = await desk.run(partial(desk.environment.reset, **copy.deepcopy(record.columns)))
+            except Exception as error:
+                raise UserError(f"{self.flags.environment}.reset failed on {record.place}: {error!r}") from error
+            if not isinstance(observation, str | None):
+                raise UserError(f"{self.flags.environment}.reset returned a {type(observation).__name__}, not text.")
+            desk.observation = _encodable(observation or "")
+
+        async def all_reset() -> list[Desk]:
+            await asyncio.gather(*map(reset, desks := await self._equipped(len(records)), records))
+            return desks
+
+        return self._awaited("Resetting", all_reset())
+
+    async def get_reward(self, environments: list[Any]) -> list[Any]:
+        """As a reward function."""
+        desks = {id(desk.environment): desk for desk in self._desks}
+        return await asyncio.gather(*(desks[id(it)].run(it.get_reward) for it in environments))
+
+    def call(self, desk: Desk, calls: Sequence[dict[str, Any] | None]) -> Future[list[Result]]:
+        """Start the calls of a turn, which run one after another."""
+
+        async def in_order() -> list[Result]:
+            return [await self._result(desk, call) for call in calls]
+
+        return start(in_order())
+
+    @staticmethod
+    def observed(record: Record, observation: str) -> Record:
+        """With what an environment has added to its prompt."""
+        *earlier, last = record.asked.prompt
+        prompt = [*earlier, last | {"content": last["content"] + observation}]
+        return replace(record, conversation=replace(record.conversation, prompt=prompt), seen=[])
+
+    async def _result(self, desk: Desk, call: dict[str, Any] | None) -> Result:
+        seconds, limit = self.flags.tool_timeout, self.flags.max_tool_result_chars
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                text, failed = str(await desk.run(self._bound(desk, call))), False
+        except Exception as error:
+            reason = f"No result within {seconds:g} seconds." if deadline.expired() else str(error) or repr(error)
+            text, failed = str({"error": reason}), True
+        text = _encodable(text[:limit]) + CUT * (len(text) > limit)
+        return Result(turn("tool", text) | {"name": call["name"] if call else UNREADABLE}, failed)
+
+    def _bound(self, desk: Desk, call: dict[str, Any] | None) -> Callable[[], Any]:
+        if call is None:
+            raise ValueError(BAD_CALL)
+        functions = self._functions | {name: getattr(desk.environment, name) for name in self._methods}
+        if call["name"] not in functions:
+            raise ValueError(f"There is no tool {call['name']}. The tools are {', '.join(functions)}.")
+        return partial(functions[call["name"]], **copy.deepcopy(call["arguments"]))
+
+    async def _equipped(self, count: int) -> list[Desk]:
+        async def equipped(factory: Code) -> Desk:
+            desk = Desk()
+            try:
+                desk.environment = await desk.run(factory.target)
+            except Exception as error:
+                raise UserError(f"Making the environment {factory.entry} failed: {error!r}") from error
+            return desk
+
+        assert self.factory is not None
+        self._desks = [desk for desk in self._desks if not desk.is_spoilt]
+        self._desks += await asyncio.gather(*(equipped(self.factory) for _ in range(count - len(self._desks))))
+        return self._desks[:count]
+
+    def _awaited(self, doing: str, work: Any) -> list[Desk]:
+        with time_limit(f"{doing} the environment {self.flags.environment}", self.flags.reward_timeout):
+            return start(work).result()
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # its errors share no base class
+        name = getattr(function, "__name__", function)
+        raise UserError(f"The tool {name} needs type hints and a Google-style docstring: {error}") from error
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
