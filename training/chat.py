@@ -15,7 +15,7 @@ class ChatFlags(DecodingFlags):
 
     # Models
     path: str
-    """The model: a folder or a hub id."""
+    """The model: a folder, a hub id, a checkpoint, or a run's folder."""
 
 
 def main(argv: Sequence[str]) -> None:

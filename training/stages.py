@@ -11,13 +11,14 @@ from tercet.training.step2_reward_model_finetuning.flags import RewardFlags
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import Flags, Settings, TrainFlags
-from tercet.utils.options.launch import relaunch
+from tercet.utils.options.launch import relaunched
 from tercet.utils.options.parser import build, gather, names
 from tercet.utils.options.recipe import Recipe
 
 F = TypeVar("F", bound=Flags)
 
-OF_STAGES = {name for kind in (SFTFlags, RewardFlags, DPOFlags, RLHFFlags) for name in names(kind)}
+KINDS: dict[str, type[TrainFlags]] = {it.stage: it for it in (SFTFlags, RewardFlags, DPOFlags, RLHFFlags)}
+OF_STAGES = {name for kind in KINDS.values() for name in names(kind)}
 OF_FIRST_MODEL = ("model_name_or_path", "from_scratch")
 
 
@@ -32,14 +33,14 @@ def parse(kind: type[F], argv: Sequence[str], prog: str) -> F:
     return build(kind, settings, prog)
 
 
-def train(kind: type[TrainFlags], argv: Sequence[str]) -> None:
+def train(kind: type[TrainFlags], argv: Sequence[str]) -> Path:
     """A stage's command. torch is imported only once the flags are known to be right."""
     flags = parse(kind, argv, f"tercet {kind.stage}")
-    relaunch(flags, kind.stage, argv)
+    if not relaunched(flags, kind.stage, argv):
+        from tercet.utils.run import loop
 
-    from tercet.utils.run import loop
-
-    loop.run(flags, *makers(flags))
+        loop.run(flags, *makers(flags))
+    return Path(flags.folder)
 
 
 def makers(flags: TrainFlags) -> tuple[Callable[..., Any], Callable[..., Any]]:

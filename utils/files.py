@@ -58,3 +58,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    """Of a log in JSON Lines. Whole lines only: a running job may be in the middle of the last."""
+    return [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.is_file() else []

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def _reinforcement(work: Workload) -> step3.Reinforcement:
         max_answer_seq_len=max(len(example["chosen"]) + 1 for example in work.examples),
         **_data(work),
     )
-    card = model_card(settle_contract(work.actor, flags, "text"), asdict(flags), "")
+    card = model_card(settle_contract(work.actor, flags, "text"), {}, "")
     (Path(work.critic) / CARD).write_text(json.dumps(card))  # as if step 2 had written it
     return _with_forced_lengths(step3.Reinforcement(make_plan(flags)), work)
 

@@ -13,9 +13,18 @@ def installed() -> bool:
 
 
 def trl_folder(version: str) -> Path:
-    folder = PEERS / f"trl-{version}"
-    if not (folder / "trl").is_dir():
-        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"trl=={version}"]
+    return _installed("trl", version)
+
+
+def transformers_4() -> Path:
+    """The last of them, with the releases of two libraries that it needs."""
+    return _installed("transformers", "4.57.6", "huggingface-hub==0.36.0", "tokenizers==0.22.1")
+
+
+def _installed(name: str, version: str, *others: str) -> Path:
+    folder = PEERS / f"{name}-{version}"
+    if not (folder / name).is_dir():
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), f"{name}=={version}", *others]
         subprocess.run([sys.executable, "-m", *install], check=True)
     return folder
 

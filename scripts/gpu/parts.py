@@ -17,7 +17,6 @@ from scripts.bench import peers
 from scripts.bench.workload import text, write_model
 from tercet.utils import hardware
 from tercet.utils.files import read_json
-from tercet.utils.report.runs import read_runs
 
 ROOT = Path(__file__).parents[2]
 ESTIMATE_TOLERANCE = 0.2
@@ -105,7 +104,7 @@ def three_stages(trial: Trial) -> dict[str, Any]:
     log = trial.tercet("run", "out", f"{flags} {sizes} --eval_interval 0 --save_steps 8")
     trial.require("plain path" not in log, "a model took the plain path")
     trial.require("without CUDA graphs" not in log, "decoding ran without graphs")
-    runs = read_runs(trial.folder / "out") if (trial.folder / "out/sft/run.json").exists() else []
+    runs = Folder.at(trial.folder / "out").runs if (trial.folder / "out/sft/run.json").exists() else []
     for mismatch in (max(run.series("sampler_mismatch")[1], default=0) for run in runs):
         trial.require(mismatch < MISMATCH_LIMIT, f"the sampler's mismatch is {mismatch:.3f}")
     return {"stages": {run.stage: {"summary": run.summary, "last_step": run.metrics[-1:]} for run in runs}}

@@ -100,7 +100,7 @@ if __name__ == "__main__":
     for module in ("deepspeed", "torch.utils.tensorboard", "transformers.models.llama.modeling_llama"):
         import_module(module)
     for stage in ("sft", "reward", "rlhf"):
-        import_module(f"tercet.training.{COMMANDS[stage][0].replace('main', 'train')}")
+        import_module(f"tercet.training.{COMMANDS[stage][0].replace('main:main', 'train')}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         finish(make_assets, scratch)

@@ -27,24 +27,24 @@ class CompareFlags(DecodingFlags):
     language: Literal["English", "Chinese", "Japanese"] = "English"
     """Which built-in prompts to use."""
     prompts: tuple[str, ...] = ()
-    """Your own prompts, in place of the built-in ones."""
+    """Your own prompts, or files of them in any layout, in place of the built-in ones."""
 
 
 def main(argv: Sequence[str]) -> None:
     flags = parse(CompareFlags, argv, "tercet compare")
 
+    from tercet.utils.data.prompts import read_prompts
     from tercet.utils.generation.chat_model import ChatModel
-    from tercet.utils.tokens.templates import turn
 
-    prompts = flags.prompts or PROMPTS[flags.language]
+    prompts = read_prompts(flags.prompts or PROMPTS[flags.language])
     at_once = min(len(prompts), PROMPTS_AT_ONCE)
     tuned = ChatModel(flags.model_name_or_path_finetune, flags, at_once=at_once)
     baseline = ChatModel(flags.model_name_or_path_baseline, flags, tuned.contract.objective, at_once)
     for start in range(0, len(prompts), at_once):
         asked = prompts[start : start + at_once]
-        answers = [model.answers([[turn("user", prompt)] for prompt in asked]) for model in (baseline, tuned)]
+        answers = [model.answers(asked) for model in (baseline, tuned)]
         for prompt, before, after in zip(asked, *answers, strict=True):
-            side_by_side(prompt, ("baseline", "fine-tuned"), list(zip(before, after, strict=True)))
+            side_by_side(prompt[-1]["content"], ("baseline", "fine-tuned"), list(zip(before, after, strict=True)))
 
 
 if __name__ == "__main__":

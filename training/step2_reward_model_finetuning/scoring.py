@@ -83,7 +83,9 @@ def _score_files(scorer: RewardModel, flags: ScoreFlags) -> None:
                 found |= {"cut": True} if cut else {}
                 margins += [scores[0] - scores[-1]] * (len(scores) > 1)
                 cuts += cut
-            print(json.dumps({"row": record.place} | found))
+            found = {"row": record.place} | found
+            own = {f"row_{name}" if name in found else name: value for name, value in record.columns.items()}
+            print(json.dumps(found | own, default=str))
     if cuts:
         warn(f'{cuts} rows were cut to the model\'s {scorer.limit} tokens. Their lines have "cut": true.')
     if margins:

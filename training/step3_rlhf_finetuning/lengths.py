@@ -27,8 +27,8 @@ def load_prompts(
     positions = min(model.positions or UNLIMITED for model in models)
     room = positions - (answer or min(positions // 4, SHORTEST_DEFAULT))
     splits = load(Encoding("prompts", prompt or room, follows_data=prompt is None, tools=tools))
-    longest = int(max(splits.train.lengths.max(), splits.held_out.lengths.max(initial=0)))
+    longest = int(max(splits.train.lengths.max(initial=0), splits.held_out.lengths.max(initial=0)))
     if answer is None:  # reaching the limit is penalised, so it lies well beyond the data's own answers
-        usual = np.percentile(splits.train.values("answer_tokens"), 95)
+        usual = np.percentile((splits.train or splits.held_out).values("answer_tokens"), 95)
         answer = min(max(math.ceil(1.5 * usual / 64) * 64, SHORTEST_DEFAULT), positions - longest)
     return splits, min(prompt or longest, positions - answer), answer

@@ -1,6 +1,5 @@
 """Step 3's plan: its models, rewards, prompts and batch sizes, all checked before any weights load."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,8 +55,7 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     scorers.try_on(splits.train.records([0])[0])
     decisive = scorers.identity
     if pretraining := _pretraining(flags, contract, length):
-        text = hashlib.sha256(pretraining.texts.values("digest").tobytes()).hexdigest()[:16]
-        decisive["--unsupervised_dataset_name"] = f"{text}, in blocks of {length}"
+        decisive["--unsupervised_dataset_name"] = f"{pretraining.texts.fingerprint}, in blocks of {length}"
     sizes, micro_batch = _sizes(flags)
     return RLHFPlan(
         *(flags, contract, splits, splits.train, splits.held_out, roles, sizes, micro_batch),

@@ -25,6 +25,8 @@ class Rollouts:
     limit: int  # tokens after a prompt
     seed: int
     toolbox: Toolbox | None
+    top_k: int = ALL
+    top_p: float = 1.0
 
     def __call__(
         self, prompts: Selection, copies: int, stream: int, temperature: float | None = None, first: int = 0
@@ -36,9 +38,9 @@ class Rollouts:
         bits = np.random.PCG64([self.seed, stream]).advance(first * copies)
         seeds = np.random.Generator(bits).integers(2**63, size=(len(prompts), copies))
         shares = balance(prompts.lengths.tolist(), distributed.world_size())
-        own, top_k = shares[distributed.rank()], 1 if temperature == 0 else ALL
+        own, top_k = shares[distributed.rank()], 1 if temperature == 0 else self.top_k
         asked = [
-            (record, Request(row[0].ids, self.limit, int(seed), temperature, top_k))
+            (record, Request(row[0].ids, self.limit, int(seed), temperature, top_k, self.top_p))
             for at, row, record in zip(own, prompts.take(own), prompts.records(own), strict=True)
             for seed in seeds[at]
         ]

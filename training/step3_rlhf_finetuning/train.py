@@ -48,6 +48,8 @@ STREAMS_A_ROUND = 2**32  # the further rounds of dynamic sampling draw other noi
 
 
 class Reinforcement(Task):
+    shown = ("reward", "kl", "answer_length", "entropy", "stop_rate", "tied_groups", "teacher_kl", "tool_calls")
+
     def __init__(self, plan: RLHFPlan) -> None:
         super().__init__(plan)
         self.plan, self.flags = plan, plan.flags
@@ -195,7 +197,7 @@ class Reinforcement(Task):
         self.actor.export(folder / "actor", self.plan.card())
         if self.critic:
             shift, scale = self.value_scale.value_units
-            self.critic.export(folder / "critic", self.plan.card(value_shift=shift, value_scale=scale))
+            self.critic.export(folder / "critic", self.plan.card("critic", value_shift=shift, value_scale=scale))
         if self.flags.enable_ema:
             self.actor.export(folder / "actor_ema", self.plan.card(), self.weight_copies["ema"].shared)
         summary = {"algorithm": self.flags.algorithm, "warnings": list(self.health.warnings.values())}

@@ -19,20 +19,19 @@ from typing import Any, TypeVar
 
 from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
 from tercet.utils.errors import UserError
+from tercet.utils.options import given
 
 T = TypeVar("T")
 
-GIVEN: dict[str, Any] = {}  # the objects that Python has passed, by the entries that stand for them
-
 
 class Code:
-    """What an entry names: FILE:NAME, MODULE:NAME, or one of `GIVEN`."""
+    """What an entry names: FILE:NAME, MODULE:NAME, or an object that a Python program has given."""
 
     def __init__(self, entry: str, timeout: float) -> None:
         place, _, self.name = entry.rpartition(":")
         self.entry, self.imports_fingerprint = entry, None
-        if entry in GIVEN:
-            self.target: Any = GIVEN[entry]
+        if entry in given.OBJECTS:
+            self.target: Any = given.OBJECTS[entry]
             self.fingerprint = hashlib.sha256(_source(self.target).encode()).hexdigest()[:16]
             return
         with time_limit(f"Importing {place}", timeout):

@@ -43,6 +43,9 @@ ANSWER_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct
 RATINGS = ("reward", "rating", "score")  # of a single answer
 BARE_ANSWER = 60  # characters, on average
 
+GENERATED = "generated_"  # starts the columns that `tercet generate` adds to a row's own, which they overrule
+GENERATED_ROLES = ("messages", "chosen", "rejected", "tools", "chat_template_kwargs", "stopped")
+
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _NUMBERED = re.compile(r"(?:response|answer|output|completion|conversation)(?:_?(\d+)|_([a-h]))")
 _LETTERED = re.compile(r"(?:(?:option|choice|answer)_?|op)?([a-h])")
@@ -108,6 +111,10 @@ class Casting:
         self.layout.lists_choices = set(formatted).isdisjoint(self.roles.get("choices", NAMES["choices"]))
 
     def settle(self) -> Layout:
+        generated = {role: [GENERATED + role] for role in GENERATED_ROLES if GENERATED + role in self.free}
+        if generated.keys() & {"messages", "chosen"} and not self._named("answer", "answers", "chosen", "text"):
+            self.layout, self.roles, self.free = Layout(self.columns, generated), generated, []
+            return self.layout
         if "text" not in self.roles:
             self._several_answers()
             self._prompt()

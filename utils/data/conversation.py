@@ -48,6 +48,7 @@ class Conversation:
     listed: bool = False  # the file gave the prompt as messages, not as a string
     plain: bool = False  # the row is only a text
     undesirable: bool = False  # a label says that even its best answer is wrong
+    unfinished: bool = False  # a length limit cut its answer
 
     @classmethod
     def asking(cls, messages: Sequence[Message], flags: Flags) -> "Conversation":

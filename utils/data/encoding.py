@@ -25,6 +25,7 @@ SOURCE_CUT = "source cut at its end to fit the length limit"
 STARTED_ANSWER = "the started answer at the end of the prompt removed"
 UNANSWERED = "the turns after the last answer removed"
 OWN_SYSTEM = "its own system prompt, not --system_prompt"
+UNFINISHED = "no end token trained, as a length limit had cut the answer"
 WEIGHTED = "a turn's weight other than 0 taken as 1"
 
 
@@ -90,6 +91,9 @@ class RowEncoder:
             return self._text(conversation.prompt[-1]["content"])
         asked, answer, notes = self._best_answer(conversation)
         encoded = self.chat.encode(asked, [answer])
+        if conversation.unfinished:
+            encoded.sides[0][-1].mask[-1] = False
+            notes.append(UNFINISHED)
         if not (samples := tuple(sample for sample in encoded.sides[0] if sample.mask.any())):
             raise ExcludedError("every answer marked as not to be trained on")
         if any(message.get("weight", 1) not in (0, 1) for message in asked.prompt + answer):

@@ -97,6 +97,7 @@ class _Row:
             conversation.prompt, conversation.answers = _ending_in_answer(conversation.prompt)
         if not conversation.answers and "answer" in self.cells:
             conversation.answers = [self._answer(self.cells["answer"])]
+        conversation.unfinished = self._number("stopped") == 0
         conversation.undesirable = "label" in self.cells and self._number("label") != 1
         return conversation
 

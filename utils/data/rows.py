@@ -1,5 +1,6 @@
 """Sequences of training rows that stay on disk until a step asks for them."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +62,15 @@ class Selection:
 
     def subset(self, indices: Ints) -> "Selection":
         return replace(self, entries=self.entries[indices])
+
+    def with_prompts(self, hashes: Ints) -> "Selection":
+        """The first entry for each of these prompts, in the entries' order."""
+        own, firsts = np.unique(self.values("prompt"), return_index=True)
+        return self.subset(np.sort(firsts[np.isin(own, hashes)]))
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.values("digest").tobytes()).hexdigest()[:16]
 
     @property
     def lengths(self) -> Ints:

@@ -43,7 +43,13 @@ class Splits:
         ).hexdigest()
 
 
-def load_splits(flags: SplitFlags, contract: Contract, encoding: Encoding, whole: Sequence[str] = ()) -> Splits:
+def load_splits(
+    flags: SplitFlags,
+    contract: Contract,
+    encoding: Encoding,
+    whole: Sequence[str] = (),
+    every_held_out_row: bool = False,
+) -> Splits:
     """Read, encode and split the data that the flags name. --data_split does not apply to the `whole` sources."""
     held_out_sources = [open_source(entry, held_out=True) for entry in flags.eval_data_path]
     named = {Path(part.name).resolve() for source in held_out_sources for part in source.parts if part.is_file}
@@ -67,17 +73,26 @@ def load_splits(flags: SplitFlags, contract: Contract, encoding: Encoding, whole
         held_out.append(rows)
         tallies.append(tally)
 
-    evaluation, train = joined(held_out), []
+    evaluation, train = _joined(held_out), []
     for rows, tally, (_, weight, _) in zip(candidates, tallies, wanted, strict=False):
         unseen = _without_prompts_of(evaluation, rows, tally)
         train.append(rows.subset(_weighted(unseen, weight, flags.seed)))
-    if not (training := joined(train)):
+    if not (training := _joined(train)):
         if any(finding.reason == SHARES_HELD_OUT_PROMPT for tally in tallies for finding in tally.findings):
             raise UserError("Every training row has a prompt of --eval_data_path. Drop that flag to hold out a part.")
         raise UserError("No rows are left to train on. Add data, or change --data_split or --eval_fraction.")
     if encoding.kind == "prompts":  # several pairs may share a prompt, which should count once
-        evaluation = evaluation.subset(np.sort(np.unique(evaluation.values("prompt"), return_index=True)[1]))
-    return Splits(training, at_most(evaluation, flags.max_eval_rows), tallies)
+        evaluation = evaluation.with_prompts(evaluation.values("prompt"))
+    return Splits(training, evaluation if every_held_out_row else at_most(evaluation, flags.max_eval_rows), tallies)
+
+
+def load_whole(
+    entries: Sequence[str], flags: JobFlags, contract: Contract, encoding: Encoding, held_out: bool = False
+) -> Splits:
+    """All usable rows of some sources, in their order, as held-out ones."""
+    loaded = [load_rows(open_source(entry, held_out), contract, encoding, flags) for entry in entries]
+    rows = _joined([part for part, _ in loaded])
+    return Splits(rows.subset(np.arange(0)), rows, [tally for _, tally in loaded])
 
 
 def at_most(rows: Selection, count: int) -> Selection:
@@ -141,7 +156,7 @@ def _weighted(indices: Ints, weight: float, seed: int) -> Ints:
     )
 
 
-def joined(parts: list[Selection]) -> Selection:
+def _joined(parts: list[Selection]) -> Selection:
     starts = np.cumsum([0, *(len(part.table) for part in parts)])
     entries = [part.entries + start for part, start in zip(parts, starts, strict=False)]
     return Selection(datasets.concatenate_datasets([part.table for part in parts]), np.concatenate(entries))

@@ -18,6 +18,8 @@ from tercet.utils.log import say
 from tercet.utils.models.alignment import spare_values
 from tercet.utils.models.export import export_noise, model_card, separate_pad_token, write_model
 from tercet.utils.models.networks import Policy, Scorer, Seq2Seq
+from tercet.utils.models.origin import origin
+from tercet.utils.models.readme import write_readmes
 from tercet.utils.models.rounding import round_stochastically
 from tercet.utils.models.spec import ModelSpec, inspect_model
 from tercet.utils.options.flags import Flags, ModelOptions
@@ -63,8 +65,10 @@ def export_checkpoint(
             weight.data = round_stochastically(values, role.dtype, noise) if weights else values.to(role.dtype)
     assert role.contract is not None
     data = next(value for part, value in run["identity"].items() if part.startswith("data "))
-    card = model_card(role.contract, run["flags"], data) | {"step": read_state(checkpoint)["position"]["step"]}
+    card = model_card(role.contract, origin(run["identity"]["stage"], run["flags"], role.spec), data)
+    card |= {"step": read_state(checkpoint)["position"]["step"]}
     write_model(network, role.spec, role.contract, card, folder, noise)
+    write_readmes(folder, {})
 
 
 def _temporary(write: Writer, source: Path, trust_remote_code: bool) -> Path:

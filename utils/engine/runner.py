@@ -15,7 +15,7 @@ from tercet.utils.engine.settings import deepspeed_settings
 from tercet.utils.log import progress, say
 from tercet.utils.models.networks import Network
 from tercet.utils.models.verify import choose_path
-from tercet.utils.options.flags import DataFlags, TrainFlags
+from tercet.utils.options.flags import DataFlags
 
 FILLER = Sample.of([0], [0])  # what a rank runs when it has no rows but the others do
 
@@ -41,7 +41,6 @@ class Runner:
 
     def _start(self, network: Network) -> Any:
         if network.sharded:
-            assert isinstance(self.flags, TrainFlags)
             return backend.initialize(network, deepspeed_settings(self.role, self.flags))
         return network.to(distributed.device())
 

@@ -13,7 +13,7 @@ from tercet.utils.engine.role import Role
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_json
 from tercet.utils.models import four_bit
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import DataFlags, TrainFlags
 
 # DeepSpeed ignores top-level keys that it does not know, so a misspelt one would pass unseen.
 OPEN_KEYS = (
@@ -40,7 +40,7 @@ MUST_AGREE = {
 }
 
 
-def deepspeed_settings(role: Role, flags: TrainFlags) -> dict[str, Any]:
+def deepspeed_settings(role: Role, flags: DataFlags) -> dict[str, Any]:
     options = role.options
     bucket = min(role.anatomy.total, 200_000_000)
     zero: dict[str, Any] = {"stage": options.zero_stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
@@ -53,7 +53,6 @@ def deepspeed_settings(role: Role, flags: TrainFlags) -> dict[str, Any]:
         # Tercet counts micro-batches and scales the loss itself, since their number varies from step to step.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": flags.max_grad_norm,
         "bf16": {"enabled": role.dtype == torch.bfloat16, "check_grad_overflow": True},
         "fp16": {"enabled": role.dtype == torch.float16, "initial_scale_power": 12, "hysteresis": 1},
         "zero_optimization": zero,
@@ -63,6 +62,9 @@ def deepspeed_settings(role: Role, flags: TrainFlags) -> dict[str, Any]:
         # Summed in half precision, over micro-batches or over ranks, a gradient loses a little with every term.
         ours["communication_data_type"] = "fp32"
         ours["data_types"] = {"grad_accum_dtype": "fp32" if options.zero_stage else None}  # stage 0: see `backend`
+    if not isinstance(flags, TrainFlags):
+        return ours
+    ours["gradient_clipping"] = flags.max_grad_norm
     if flags.deepspeed_config is None:
         return ours
     theirs = _read(flags.deepspeed_config)

@@ -10,7 +10,7 @@ from tercet.utils.batch import Ints
 from tercet.utils.engine.runner import Runner
 from tercet.utils.engine.trainer import Trainer
 from tercet.utils.generation.check import check_decoding, settle_decoding
-from tercet.utils.generation.draw import Answer, Request
+from tercet.utils.generation.draw import Answer, Request, needs
 from tercet.utils.generation.sampler import Sampler
 from tercet.utils.generation.schedule import Schedule
 from tercet.utils.log import warn
@@ -29,7 +29,7 @@ class Actor:
         self._replica: Network | None = None  # where it is kept
         assert isinstance(runner.network, Policy)
         if fault := settle_decoding(runner.network, partial(self._decoding_fault, probe)):
-            runner.announce(f"trains packed, but generates on the plain path, because {fault}")
+            runner.announce(f"runs packed, but generates on the plain path, because {fault}")
 
     @property
     def pauses(self) -> bool:
@@ -43,9 +43,9 @@ class Actor:
         self.sampler.agree_on_graphs()
 
     @contextmanager
-    def scheduling(self, length: int) -> Iterator[Schedule]:
+    def scheduling(self, requests: Sequence[Request]) -> Iterator[Schedule]:
         """The same for an actor that `pauses`."""
-        with self.sampler.open(self._policy(), length) as schedule:
+        with self.sampler.open(self._policy(), *needs(requests)) as schedule:
             yield schedule
         self.sampler.agree_on_graphs()
 

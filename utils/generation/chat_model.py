@@ -27,6 +27,7 @@ from tercet.utils.models.logits import keep_outputs_unrounded
 from tercet.utils.models.networks import Policy
 from tercet.utils.models.verify import choose_path
 from tercet.utils.options.flags import DecodingFlags, Objective
+from tercet.utils.options.stored import policy_in
 from tercet.utils.tokens.contract import settle_contract
 from tercet.utils.tokens.templates import Message
 from tercet.utils.tokens.tokenizer import added_around, set_language
@@ -37,7 +38,7 @@ CACHE_TOKENS = 2**15  # or as many as one conversation needs
 class ChatModel:
     def __init__(self, path: str, flags: DecodingFlags, objective: Objective | None = None, at_once: int = 1) -> None:
         """Checks everything. The weights load when the first answer is asked for."""
-        self.flags, self.spec = flags, open_model(path, flags)
+        self.flags, self.spec = flags, open_model(policy_in(path), flags)
         self.at_once, self._seeds = at_once, np.random.default_rng(flags.seed)
         self.seq2seq = self.spec.family == "encoder-decoder"
         self.contract = settle_contract(self.spec.path, flags, "text" if self.seq2seq else objective)

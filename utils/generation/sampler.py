@@ -1,6 +1,6 @@
 """The sampler: a cache and graphs that last from call to call, and the fastest way in which a policy can use them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from tercet.utils import distributed, hardware
 from tercet.utils.batch import Batch, Sample
 from tercet.utils.errors import first_line
 from tercet.utils.generation.decoder import Decoder, Size
-from tercet.utils.generation.draw import Answer, Request, Rule, candidates
+from tercet.utils.generation.draw import Answer, Request, Rule, needs
 from tercet.utils.generation.fusion import fusing
 from tercet.utils.generation.graphs import Graphs
 from tercet.utils.generation.plain import sample_plainly
@@ -28,6 +28,7 @@ class Sampler:
         """`size` grows to suit longer requests. transformers' `generate` gets `plain_rows` at a time."""
         self.rule, self.size, self.keep_cache, self.plain_rows = rule, size, keep_cache, plain_rows or size.rows
         self.given_up: set[str] = set()
+        self.watcher: Callable[[float], None] = lambda _: None  # gets the share of requests that are answered
         self._decoder: Decoder | None = None
         self._addresses: list[int] = []
         self._failures: dict[str, str] = {}
@@ -38,12 +39,12 @@ class Sampler:
         if not policy.can.decodes:
             with policy.eval().plainly():
                 return self._sample_plainly(policy, requests)
-        length = max((len(request.prompt) + request.limit for request in requests), default=1)
-        with self.open(policy, length, candidates(requests)) as schedule:
+        with self.open(policy, *needs(requests)) as schedule:
             jobs = schedule.submit(requests)
             while schedule.busy:
                 for job in schedule.advance():
                     schedule.release(job)
+                self.watcher(1 - (len(schedule.live) + len(schedule.waiting)) / len(jobs))
         return [job.answer for job in jobs]
 
     @contextmanager

@@ -14,6 +14,7 @@ from tercet.utils.files import write_json
 from tercet.utils.models.alignment import trim
 from tercet.utils.models.loading import save_model
 from tercet.utils.models.networks import Network, Scorer
+from tercet.utils.models.portable import suit_config, suit_tokenizer
 from tercet.utils.models.spec import ModelSpec
 from tercet.utils.storage import hub
 from tercet.utils.tokens.contract import CARD, FORMAT_VERSION, Contract
@@ -26,11 +27,11 @@ def versions() -> dict[str, str]:
     return {"tercet": __version__} | {library: version(library) for library in LIBRARIES}
 
 
-def model_card(contract: Contract, flags: dict[str, Any], data_fingerprint: str) -> dict[str, Any]:
+def model_card(contract: Contract, origin: dict[str, Any], data_fingerprint: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "contract": contract.to_json(),
-        "flags": flags,
+        **origin,
         "versions": versions(),
         "commits": hub.commits(),
         "data_fingerprint": data_fingerprint,
@@ -65,8 +66,10 @@ def write_model(
         for config in (model.config, model.config.get_text_config()):
             config.eos_token_id = contract.end_id
     save_model(model, folder)
+    suit_config(folder, start.folder)
     for place in (folder, folder / "adapter") if network.adapter else (folder,):
         tokenizer.save_pretrained(place)
+        suit_tokenizer(place)
         write_json(place / CARD, card)
     for file in start.folder.glob("*processor_config.json"):  # what a multimodal model reads its other inputs with
         shutil.copyfile(file, folder / file.name)

@@ -57,6 +57,8 @@ ALWAYS_SO = {
 class Flags:
     """What every command takes."""
 
+    section: ClassVar[str] = ""  # of a recipe, from which a command that is no stage takes the flags that it has
+
     # General
     config: Neutral[str | None] = None
     """A YAML file of flags. The command line wins."""

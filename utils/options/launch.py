@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tercet.utils.errors import StoppedError, UserError, explained, first_line
 from tercet.utils.log import printable, say
-from tercet.utils.options import launcher
+from tercet.utils.options import given, launcher
 from tercet.utils.options.flags import JobFlags
 from tercet.utils.options.launcher import LAUNCHER, Job
 
@@ -33,15 +33,17 @@ def planned_ranks(flags: JobFlags) -> int:
     return int(os.environ["WORLD_SIZE"]) if is_rank(flags) else sum(_slots(flags))
 
 
-def relaunch(flags: JobFlags, command: str, argv: Sequence[str], shared: Path | None = None) -> None:
-    """If the flags ask for more processes, run the same command in them and exit. Nodes share the folder `shared`."""
+def relaunched(flags: JobFlags, command: str, argv: Sequence[str], shared: Path | None = None) -> bool:
+    """If the flags ask for more processes, run the same command in them. Nodes share the folder `shared`."""
     if _pods() > 1 and not flags.hostfile and not os.environ.keys() >= {"MASTER_ADDR", "MASTER_PORT"}:
         raise UserError("WORLD_SIZE is above 1, so set MASTER_ADDR and MASTER_PORT too. To run alone, unset it.")
     if is_rank(flags):
-        return
+        return False
     if flags.only_checks or (planned_ranks(flags) == 1 and flags.hostfile is None):
         os.environ.pop("RANK", None)  # whatever it counted, this process is the first
-        return
+        return False
+    if given.OBJECTS:
+        raise UserError("Other processes cannot be given Python objects. Put them in a file, and pass FILE:NAME.")
     hosts = list(launcher.read_hostfile(flags.hostfile, None)) if flags.hostfile else []
     slots, visible = _slots(flags), os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible and not hosts and (count := len(visible.split(","))) < slots[0]:
@@ -51,11 +53,17 @@ def relaunch(flags: JobFlags, command: str, argv: Sequence[str], shared: Path | 
     port = os.environ.get("MASTER_PORT") or ("29500" if NODE_RANK in os.environ else launcher.free_port())
     job = Job([command, *argv], slots, address, port)
     if len(hosts) > 1 and NODE_RANK not in os.environ:
-        sys.exit(launcher.on_all_nodes(job, hosts, shared or Path(flags.folder)))
+        return _succeeded(launcher.on_all_nodes(job, hosts, shared or Path(flags.folder)))
     node = int(os.environ[NODE_RANK if hosts else "RANK"]) if len(slots) > 1 else 0
     if not 0 <= node < len(slots):
         raise UserError(f"This is node {node}, but the nodes are numbered from 0 to {len(slots) - 1}.")
-    sys.exit(launcher.on_this_node(job, node))
+    return _succeeded(launcher.on_this_node(job, node))
+
+
+def _succeeded(status: int) -> bool:
+    if status:
+        sys.exit(status)  # the ranks have said why
+    return True
 
 
 def _slots(flags: JobFlags) -> list[int]:
@@ -72,7 +80,7 @@ def _pods() -> int:
 def run_command(main: Callable[[Sequence[str]], object]) -> None:
     """Run a command on this process's arguments, and turn what goes wrong into a message and a status."""
     gc.set_threshold(200_000)  # at the default, collections add seconds to importing torch and transformers
-    os.environ["USE_HUB_KERNELS"] = "NO"  # some architectures would download code as they are built
+    forbid_downloaded_code()
     try:
         main(sys.argv[1:])
         gc.freeze()  # and one more second to exiting
@@ -88,6 +96,10 @@ def run_command(main: Callable[[Sequence[str]], object]) -> None:
             fail(str(known), known.status)
         traceback.print_exc()
         fail(first_line(error), 1)
+
+
+def forbid_downloaded_code() -> None:
+    os.environ["USE_HUB_KERNELS"] = "NO"  # some architectures would fetch some as they are built
 
 
 def fail(message: str, status: int) -> NoReturn:

@@ -1,7 +1,11 @@
 """From a command line and a recipe to a checked, frozen dataclass of flags."""
 
 import difflib
+import io
+import re
+import sys
 from collections.abc import Collection, Sequence
+from contextlib import redirect_stderr
 from dataclasses import fields
 from typing import TypeVar
 
@@ -10,6 +14,7 @@ import tyro
 from tercet.utils.errors import UserError
 from tercet.utils.log import warn
 from tercet.utils.options.flags import Flags, Settings
+from tercet.utils.options.help import help_text
 from tercet.utils.options.recipe import Recipe, read_recipe
 from tercet.utils.options.stored import with_stored_defaults
 
@@ -29,10 +34,11 @@ def gather(
 ) -> tuple[Settings, Recipe, Settings]:
     """The command line's settings, its --config, and what both give together. A recipe may also hold `others`."""
     if {"-h", "--help"} & set(argv):
-        tyro.cli(kind, args=["--help"], prog=prog, use_underscores=True, config=_STYLE)
+        print(help_text(kind, prog))
+        sys.exit(0)
     given = resolve(split(argv), names(kind))
     recipe = read_recipe(" ".join(given["config"])) if "config" in given else Recipe()
-    shared = resolve(recipe.shared, names(kind), others)
+    shared = resolve(recipe.shared | recipe.sections.get(kind.section, {}), names(kind), others)
     if foreign := [name for name in shared if name not in names(kind)]:
         warn(f"Skipping the recipe's {', '.join(foreign)}: {prog} has no such flag.")
     return given, recipe, layered(kind, shared, recipe.sections.get(getattr(kind, "stage", ""), {})) | given
@@ -90,5 +96,9 @@ def build(kind: type[F], settings: Settings, prog: str) -> F:
             raise UserError(f"--{name} is a switch: give true, false or no value, not {' '.join(values)!r}.")
         elif truth:
             argv.append(f"--{name}")
-    flags = tyro.cli(kind, args=argv, prog=prog, use_underscores=True, config=_STYLE)
+    try:
+        with redirect_stderr(io.StringIO()) as complaint:
+            flags = tyro.cli(kind, args=argv, prog=prog, use_underscores=True, config=_STYLE)
+    except SystemExit:
+        raise UserError(" ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split())) from None
     return with_stored_defaults(flags, given=settings.keys())

@@ -1,19 +1,25 @@
 """What a run records of itself, in any format. A stored run keeps its settings, even where a default has changed."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from tercet.utils.errors import UserError
 from tercet.utils.log import say
-from tercet.utils.options.flags import Flags, TrainFlags
+from tercet.utils.options.flags import Flags, Stage, TrainFlags
 
 F = TypeVar("F", bound=Flags)
 
 FORMAT_VERSION = 2  # of run.json and checkpoints
 RUN, SUMMARY, CHECKPOINTS, STATE = "run.json", "summary.json", "checkpoints", "state.json"
+STAGES: tuple[str, ...] = get_args(Stage)
+EVALUATION = "evaluation"  # the folder in which `tercet run` compares its result with the model that it was given
+METHODS = {
+    **{"sft": "Supervised fine-tuning", "reward": "Reward modelling", "dpo": "Direct preference optimisation"},
+    **{"dr_grpo": "Dr. GRPO", "distill": "On-policy distillation"},
+}
 # A run records its version's defaults. Those of format 1 did not, so these say how it acted where that has changed.
 FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"learning_rate": 1e-5},
@@ -47,6 +53,32 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     return read_own(checkpoint / STATE, ("format_version", "position", "trainers"))
+
+
+def read_evaluation(folder: Path) -> dict[str, Any]:
+    return read_own(folder / SUMMARY, ("stage", "models", "identity"))
+
+
+def record_of(answers: Path) -> Path:
+    """Where `tercet generate` notes what a file holds."""
+    return answers.with_name(f".{answers.name}.json")
+
+
+def policy_in(path: str) -> str:
+    """Of a run's folder, the policy that its last finished stage advises. Any other path stays as it is."""
+    folder = Path(path).expanduser()
+    for stage in () if (folder / "config.json").exists() else (folder, folder / "rlhf", folder / "dpo", folder / "sft"):
+        if (summary := read_own(stage / SUMMARY, ("stage", "after"))) and summary["stage"] != "reward":
+            advised = "Use actor_best/" in " ".join(summary.get("verdict", {}).get("text", ()))
+            return str(stage / ("actor_best" if advised else "actor") if summary["stage"] == "rlhf" else stage)
+    return path
+
+
+def method(stage: str, flags: Mapping[str, Any]) -> str:
+    """In words."""
+    name = flags["algorithm"] if stage == "rlhf" else stage
+    rank = flags["actor_lora_dim" if stage == "rlhf" else "lora_dim"]
+    return METHODS.get(name, name.upper()) + f" with LoRA of rank {rank}" * bool(rank)
 
 
 def run_of(checkpoint: Path) -> dict[str, Any]:
@@ -83,8 +115,10 @@ def with_stored_defaults(flags: F, given: Collection[str]) -> F:
     return stored
 
 
-def continued_run(flags: TrainFlags) -> dict[str, Any]:
+def continued_run(flags: Flags) -> dict[str, Any]:
     """The stored run that these flags would carry on, if any."""
+    if not isinstance(flags, TrainFlags):
+        return {}
     folder = Path(flags.folder)
     if flags.resume_from and read_state(Path(flags.resume_from)):
         run = run_of(Path(flags.resume_from))
@@ -99,7 +133,7 @@ def first_format(run: dict[str, Any]) -> int:
 
 
 def began_in_format_1(flags: Flags) -> bool:
-    return isinstance(flags, TrainFlags) and first_format(continued_run(flags)) == 1
+    return first_format(continued_run(flags)) == 1
 
 
 def _differs(flags: TrainFlags, run: dict[str, Any]) -> bool:

@@ -1,14 +1,16 @@
 """The report, and its short form for the terminal."""
 
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
 from tercet.utils.errors import UserError
 from tercet.utils.log import figures, printable, results, side_by_side
-from tercet.utils.report.charts import charts
-from tercet.utils.report.runs import StageRun, read_runs
-from tercet.utils.storage.names import REPORT, own_report
+from tercet.utils.report import findings
+from tercet.utils.report.charts import charts, overlays
+from tercet.utils.report.runs import Folder, StageRun
+from tercet.utils.storage.names import REPORT, is_report
 
 TITLES = {
     "sft": "Step 1: supervised fine-tuning",
@@ -16,48 +18,55 @@ TITLES = {
     "dpo": "Direct preference optimisation",
     "rlhf": "Step 3: reinforcement learning",
 }
-HEADLINES = {"sft": "perplexity", "reward": "accuracy", "dpo": "accuracy", "rlhf": "reward"}
 ANSWERS_IN_PAGE, ANSWERS_IN_TERMINAL = 20, 3
 
 
-def write_report(folder: Path) -> Path:
-    runs = read_runs(folder)
+def write_report(path: Path, file: Path | None = None) -> Path:
+    folder = Folder.at(path)
+    headings, rows = folder.answers()
+    values = {"folder": folder, "charts": charts, "headings": headings, "rows": rows[:ANSWERS_IN_PAGE]}
+    return _write(file or path / REPORT, "page.html", name=path.resolve().name, **values)
+
+
+def write_overlay(paths: list[Path], file: Path) -> Path:
+    folders = {findings.label(path, paths): Folder.at(path) for path in paths}
+    stages = {
+        stage: runs
+        for stage in TITLES
+        if (runs := {name: run for name, it in folders.items() for run in it.runs if run.stage == stage})
+    }
+    values = {"folders": folders, "stages": stages, "overlays": overlays, "differing": _differing}
+    return _write(file, "overlay.html", name=" against ".join(folders), **values)
+
+
+def show_ending(path: Path) -> None:
+    headings, rows = (folder := Folder.at(path)).answers()
+    for row in rows[:ANSWERS_IN_TERMINAL]:
+        titles = [f"{name} ({figures({'reward': it['reward']})})" for name, it in zip(headings, row, strict=True)]
+        side_by_side(row[0]["prompt"], titles, [[it["answer"] for it in row]])
+    parts = {
+        "Verdict": findings.verdict(folder),
+        "Against the model that you supplied": findings.against_supplied(folder),
+        "Next": [f"{text} {command}".strip() for text, command in findings.next_steps(folder)],
+    }
+    for title in filter(parts.get, parts):
+        results.print(f"\n{title}", style="bold")
+        results.print(printable("\n".join(parts[title])), soft_wrap=True)
+
+
+def _differing(runs: dict[str, StageRun]) -> list[str]:
+    """The flags that are not the same in all."""
+    names = dict.fromkeys(name for run in runs.values() for name in run.flags if name != "output_dir")
+    return [name for name in names if len({repr(run.flags.get(name)) for run in runs.values()}) > 1]
+
+
+def _write(file: Path, template: str, **values: Any) -> Path:
     environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
-    page = environment.get_template("page.html").render(
-        name=folder.resolve().name,
-        runs=runs,
-        titles=TITLES,
-        headlines=HEADLINES,
-        charts=charts,
-        verdict=_verdict(runs),
-        comparison=runs[-1].comparison[:ANSWERS_IN_PAGE],
-    )
-    file = folder / REPORT
-    if file.exists() and not own_report(folder):
+    page = environment.get_template(template).render(titles=TITLES, findings=findings, **values)
+    if file.exists() and not is_report(file):
         raise UserError(f"{file} is not a report of Tercet's, so it is left alone. Move it, then run `tercet report`.")
     try:
         file.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from error
     return file
-
-
-def show_ending(folder: Path) -> None:
-    runs = read_runs(folder)
-    for pair in runs[-1].comparison[:ANSWERS_IN_TERMINAL]:
-        headings = [f"{when} step 3 ({figures({'reward': pair[when]['reward']})})" for when in ("before", "after")]
-        side_by_side(pair["before"]["prompt"], headings, [[pair["before"]["answer"], pair["after"]["answer"]]])
-    results.print("\nVerdict", style="bold")
-    results.print(printable("\n".join(_verdict(runs))), soft_wrap=True)
-
-
-def _verdict(runs: list[StageRun]) -> list[str]:
-    last = runs[-1]
-    if not last.summary:
-        return [f"There is no verdict yet: the run is unfinished, at step {len(last.metrics)} of {last.stage}."]
-    if not last.summary["after"]:
-        return ["There is no verdict, because no rows were held out."]
-    if "verdict" in last.summary:
-        return last.summary["verdict"]["text"]
-    name = HEADLINES[last.stage]
-    return [f"Held-out {name} went from {last.summary['before'][name]:.4g} to {last.summary['after'][name]:.4g}."]

@@ -1,19 +1,19 @@
 """What a run has left in its folder."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self
 
 from tercet.utils.errors import UserError
-from tercet.utils.files import read_json, read_text
-from tercet.utils.options.flags import Stage
-from tercet.utils.options.stored import SUMMARY, read_run
+from tercet.utils.files import read_json, read_lines
+from tercet.utils.options.stored import EVALUATION, STAGES, SUMMARY, read_evaluation, read_run
+from tercet.utils.storage.names import OUTCOMES
 
 
 @dataclass(frozen=True)
 class StageRun:
     stage: str
+    id: str
     flags: dict[str, Any]
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # empty until the stage finishes
@@ -31,25 +31,45 @@ class StageRun:
         return [0, *steps, self.summary["steps"]], [before, *values, after]
 
 
-def read_runs(folder: Path) -> list[StageRun]:
-    """The folder's own stage, or those in its subfolders."""
-    runs = [_read(it) for it in (folder, *(folder / stage for stage in get_args(Stage))) if read_run(it)]
-    if not runs:
-        raise UserError(f"{folder} holds no run. Give the --output_dir of `tercet run` or of a stage.")
-    return runs
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    runs: list[StageRun]  # its own stage, or those in its subfolders
+    evaluation: dict[str, Any]  # its own, or that of `tercet run` against the model that it was given
+    outcomes: list[dict[str, Any]]  # of that
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        runs = [_read(it) for it in (path, *(path / stage for stage in STAGES)) if read_run(it)]
+        place = path / EVALUATION if runs else path
+        evaluation = read_evaluation(place)
+        if runs and evaluation.get("run") != runs[-1].id:  # it has been trained again since
+            evaluation = {}
+        if not runs and not evaluation:
+            raise UserError(f"{path} holds no run. Give the --output_dir of `tercet run` or of a stage.")
+        return cls(path, runs, evaluation, read_lines(place / OUTCOMES) if evaluation else [])
+
+    def answers(self) -> tuple[list[str], list[list[dict[str, Any]]]]:
+        """Whose they are, and for each held-out prompt their outcomes."""
+        if not self.runs:
+            return [model["path"] for model in self.evaluation["models"]], [it["models"] for it in self.outcomes]
+        headings, rows = (
+            ["before step 3", "after step 3"],
+            [[it["before"], it["after"]] for it in self.runs[-1].comparison],
+        )
+        supplied = {it["models"][0]["prompt"]: it["models"][0] for it in self.outcomes}
+        if joined := [[supplied[row[0]["prompt"]], *row] for row in rows if row[0]["prompt"] in supplied]:
+            return ["as supplied", *headings], joined
+        return headings, rows
 
 
 def _read(folder: Path) -> StageRun:
     run, summary = read_run(folder), folder / SUMMARY
     return StageRun(
         run["identity"]["stage"],
+        run.get("id", ""),
         run["flags"],
-        _lines(folder / "metrics.jsonl"),
+        read_lines(folder / "metrics.jsonl"),
         read_json(summary) if summary.is_file() else {},
-        _lines(folder / "comparison.jsonl"),
+        read_lines(folder / "comparison.jsonl"),
     )
-
-
-def _lines(file: Path) -> list[dict[str, Any]]:
-    """Whole lines only: a running job may be in the middle of the last."""
-    return [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.is_file() else []

@@ -47,7 +47,7 @@ def describe(plan: Plan[TrainFlags]) -> None:
 
 
 def _data_lines(plan: Plan[TrainFlags]) -> list[str]:
-    lines = [line for tally in plan.splits.tallies for line in _tally_lines(tally)]
+    lines = [line for tally in plan.splits.tallies for line in tally_lines(tally)]
     median, high, higher, longest = np.percentile(plan.train.lengths, [50, 90, 99, 100]).round().astype(int)
     limit = max(tally.limit for tally in plan.splits.tallies)
     limits = f"; limit {limit}" * (limit < UNLIMITED)
@@ -59,7 +59,7 @@ def _data_lines(plan: Plan[TrainFlags]) -> list[str]:
     ]
 
 
-def _tally_lines(tally: Tally) -> list[str]:
+def tally_lines(tally: Tally) -> list[str]:
     cut = sum(finding.rows for finding in tally.findings if finding.reason in (CUT, SOURCE_CUT))
     counts = f"{tally.read} rows read, {tally.read - tally.dropped} kept, {cut} cut, {tally.dropped} dropped"
     lines = list(tally.layouts)

@@ -20,7 +20,7 @@ from tercet.utils.errors import StoppedError, TercetError, UserError, first_line
 from tercet.utils.files import write_json
 from tercet.utils.hardware import GIB
 from tercet.utils.log import figures, progress, say, warn
-from tercet.utils.options.flags import TrainFlags
+from tercet.utils.options.flags import JobFlags, TrainFlags
 from tercet.utils.options.stored import SUMMARY, continued_run, read_state, run_of
 from tercet.utils.run import checkpoint, output, watchdog
 from tercet.utils.run.checkpoint import Position
@@ -32,6 +32,7 @@ from tercet.utils.run.metrics import Journal, Step, finite, traced
 from tercet.utils.run.plan import Plan
 from tercet.utils.run.signals import StopSignals
 from tercet.utils.run.task import Task
+from tercet.utils.run.trackers import require_installed
 from tercet.utils.storage import hub
 from tercet.utils.storage.ledger import Ledger
 from tercet.utils.storage.names import BOARD, TRACE
@@ -39,13 +40,15 @@ from tercet.utils.storage.names import BOARD, TRACE
 F = TypeVar("F", bound=TrainFlags)
 P = TypeVar("P", bound=Plan[TrainFlags])
 
-SHOWN = ("loss", "accuracy", "reward", "kl", "stop_rate", "tokens_per_second", "peak_memory_gb", "flop_utilisation")
+SPEED = ("tokens_per_second", "peak_memory_gb", "flop_utilisation")
+OVERFITTED = 0.02  # the share by which the held-out loss may end above its lowest
 
 
 def check(plan: Plan[TrainFlags], show: bool = True) -> None:
     """All that can be checked and shown without weights."""
     for role in plan.roles.values():
         check_settings(role, plan.flags)
+    require_installed(plan.flags.report_to)
     if show:
         describe(plan)
 
@@ -56,9 +59,9 @@ def retrains(flags: TrainFlags) -> bool:
 
 
 @contextmanager
-def joined(flags: TrainFlags, *later: TrainFlags) -> Iterator[None]:
+def joined(flags: JobFlags, *later: JobFlags) -> Iterator[None]:
     """The setting in which stages are planned: the ranks know of each other, and hub names keep their commits."""
-    if not flags.dry_run:
+    if not flags.only_checks:
         distributed.start(flags.stall_minutes)
     commits = {name: it for stage in (flags, *later) for name, it in continued_run(stage).get("commits", {}).items()}
     with watchdog.watching(flags.stall_minutes), hub.pinned(commits):
@@ -95,7 +98,7 @@ class Training:
         self.plan, self.flags, self.task, self.ledger = plan, plan.flags, task, ledger
         self.position = self._restore(saved) if saved else Position(before=self._evaluate(0, "Before"))
         board = Path(self.flags.tensorboard_path or ledger.folder / BOARD)
-        self.journal = Journal(ledger, board, self.position.log_sizes, self.position.step)
+        self.journal = Journal(ledger, board, self.position.log_sizes, self.position.step, self.flags.report_to)
         self._saved_step, self._saved_at = self.position.step, time.monotonic()
         self._settle()
 
@@ -121,7 +124,8 @@ class Training:
                 metrics = (taken := self._step(step, indices)).metrics
                 position.step, position.seconds = step, position.seconds + metrics["seconds"]
                 self._log(taken)
-                show(step, figures({name: metrics[name] for name in SHOWN if finite(metrics.get(name)) is not None}))
+                shown = (name for name in (*self.task.shown, *SPEED) if finite(metrics.get(name)) is not None)
+                show(step, figures({name: metrics[name] for name in shown}))
                 stop = signals.requested()
                 overdue = distributed.largest(int(0 < flags.save_minutes * 60 <= time.monotonic() - self._saved_at))
                 if stop or overdue or (flags.save_steps and step % flags.save_steps == 0):
@@ -171,6 +175,7 @@ class Training:
         with ExitStack() as publishing:
             staged = distributed.on_first_rank(lambda: publishing.enter_context(ledger.staging(ledger.folder)))
             summary |= task.finish(staged)
+            distributed.on_first_rank(lambda: output.add_readmes(staged, finite(summary), ledger))
             distributed.on_first_rank(lambda: output.remove_exports(ledger))
             distributed.on_first_rank(publishing.close)
         if self.flags.keep_checkpoints and self._saved_step != plan.steps:
@@ -200,7 +205,20 @@ class Training:
             "memory_gb": {"estimated": peak(Load.of(plan)) / GIB, "peak": hardware.current().peak_memory() / GIB},
             "before": self.position.before,
             "after": after,
+            "warnings": distributed.on_first_rank(lambda: self._overfitting(after)),
         }
+
+    def _overfitting(self, after: dict[str, float]) -> list[str]:
+        lowest, step = min(self.journal.series("eval/loss"), default=(math.inf, 0))
+        if not after.get("loss", 0.0) > lowest * (1 + OVERFITTED) + OVERFITTED / 2:
+            return []
+        warn(
+            text := (
+                f"Overfitting: the held-out loss was lowest at step {step} ({lowest:.3g}), and ended at "
+                f"{after['loss']:.3g}. Train for fewer steps, lower the learning rate, or add data."
+            )
+        )
+        return [text]
 
     def _restore(self, saved: Path) -> Position:
         task, earlier = self.task, run_of(saved)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from tercet.utils import distributed, hardware
+from tercet.utils.files import read_lines
+from tercet.utils.run.trackers import BUILT_IN, Tracker
 from tercet.utils.storage.ledger import Ledger
 from tercet.utils.storage.names import METRICS, ROLLOUTS
 
@@ -87,11 +89,14 @@ def finite(value: Any) -> Any:
 
 
 class Journal:
-    """metrics.jsonl, rollouts.jsonl and TensorBoard, written by the first rank."""
+    """metrics.jsonl, rollouts.jsonl, TensorBoard and the trackers, written by the first rank."""
 
-    def __init__(self, ledger: Ledger, board: Path, sizes: Mapping[str, int], step: int) -> None:
+    def __init__(
+        self, ledger: Ledger, board: Path, sizes: Mapping[str, int], step: int, trackers: Sequence[str]
+    ) -> None:
         """Cut the logs back to the given sizes, which they had at `step`."""
         self._ledger, self._folder, self._board = ledger, ledger.folder, None
+        self._trackers: list[Tracker] = []
         if distributed.rank() == 0:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -100,6 +105,7 @@ class Journal:
             earlier = set(board.glob("*"))
             self._board = SummaryWriter(str(board), purge_step=step + 1 if step else None)
             ledger.adopt(set(board.glob(f"events.*.{os.getpid()}.*")) - earlier)
+            self._trackers = [Tracker(name, ledger.run, ledger.folder) for name in trackers if name not in BUILT_IN]
 
     def record(self, step: int, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
         self.plot(step, metrics)
@@ -114,6 +120,12 @@ class Journal:
         for name, value in metrics.items():
             if self._board and isinstance(value, int | float):
                 self._board.add_scalar(name, value, step)
+        for tracker in self._trackers:
+            tracker.log(step, metrics)
+
+    def series(self, name: str) -> list[tuple[float, int]]:
+        """A metric's values so far, each with its step."""
+        return [(it[name], it["step"]) for it in read_lines(self._folder / METRICS) if it.get(name) is not None]
 
     def sizes(self) -> dict[str, int]:
         files = (self._folder / name for name in LOGS)
@@ -122,3 +134,5 @@ class Journal:
     def close(self) -> None:
         if self._board:
             self._board.close()
+        for tracker in self._trackers:
+            tracker.close()

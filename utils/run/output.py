@@ -14,6 +14,7 @@ from tercet.utils.data.folders import list_files
 from tercet.utils.errors import TercetError, UserError
 from tercet.utils.log import say
 from tercet.utils.models.export import versions
+from tercet.utils.models.readme import README, write_readmes
 from tercet.utils.options.flags import TrainFlags
 from tercet.utils.options.launcher import SECONDS_TO_APPEAR
 from tercet.utils.options.stored import CHECKPOINTS, RUN, SUMMARY, defaults, first_format, read_state, run_of
@@ -135,6 +136,14 @@ def remove_exports(ledger: Ledger) -> None:
     lasting = (CHECKPOINTS, names.METRICS, names.ROLLOUTS, names.TRACE, STAGING)
     files = [file for file in ledger.files() if not file.name.startswith("events.out.tfevents")]
     ledger.remove(file for file in files if not file.relative_to(ledger.folder).parts[0].startswith(lasting))
+
+
+def add_readmes(staged: Path, summary: dict[str, Any], ledger: Ledger) -> None:
+    """Where the user keeps a README, that stays."""
+    write_readmes(staged, summary)
+    for file in list(staged.rglob(README)):
+        if (target := ledger.folder / file.relative_to(staged)).exists() and target not in ledger:
+            file.unlink()
 
 
 def spare_inputs(inputs: Iterable[tuple[str, str]], ledger: Ledger) -> None:

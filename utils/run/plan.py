@@ -15,6 +15,7 @@ from tercet.utils.data.rows import Rows
 from tercet.utils.data.splits import Splits, load_splits
 from tercet.utils.engine.role import Role
 from tercet.utils.models.export import model_card
+from tercet.utils.models.origin import origin
 from tercet.utils.models.spec import ModelSpec
 from tercet.utils.options.flags import OneModelFlags, TrainFlags
 from tercet.utils.options.launch import planned_ranks
@@ -115,8 +116,10 @@ class Plan(Generic[F]):
             **self.also_decisive,
         }
 
-    def card(self, **extra: Any) -> dict[str, Any]:
-        return model_card(self.contract, asdict(self.flags), self.splits.fingerprint) | extra
+    def card(self, role: str | None = None, /, **extra: Any) -> dict[str, Any]:
+        """Of the first role's model, unless another is named."""
+        start = origin(self.flags.stage, asdict(self.flags), self.roles[role or next(iter(self.roles))].spec)
+        return model_card(self.contract, start, self.splits.fingerprint) | extra
 
 
 def encoding_for(kind: Kind, spec: ModelSpec, flags: OneModelFlags, train_on_prompts: bool = False) -> Encoding:

@@ -16,6 +16,8 @@ from tercet.utils.run.plan import Plan
 
 
 class Task(ABC):
+    shown: tuple[str, ...] = ("loss", "accuracy")  # the metrics that lead a line of the log
+
     def __init__(self, plan: Plan[TrainFlags]) -> None:
         """Loads the models of the plan."""
         flags, rows = plan.flags, plan.micro_batch_rows

@@ -7,6 +7,7 @@ from typing import Any
 from tercet.utils.options.stored import CHECKPOINTS, STATE, SUMMARY, read_state
 
 METRICS, ROLLOUTS, TRACE, BOARD, REPORT = "metrics.jsonl", "rollouts.jsonl", "trace.json", "tensorboard", "report.html"
+OUTCOMES = "outcomes.jsonl"  # of an evaluation
 _MODEL = (
     r"config\.json|generation_config\.json|tokenizer\.json|tokenizer_config\.json|chat_template\.jinja|tercet\.json|"
     r"model\.safetensors|model\.safetensors\.index\.json|model-\d{5}-of-\d{5}\.safetensors"
@@ -45,9 +46,12 @@ def written_by_format_1(folder: Path, run: dict[str, Any]) -> list[str]:
 
 
 def own_report(folder: Path) -> list[Path]:
+    return list(filter(is_report, [folder / REPORT]))
+
+
+def is_report(file: Path) -> bool:
     """A report says who wrote it, since `tercet report` also writes into folders that have no record."""
-    file = folder / REPORT
-    return [file] if file.is_file() and b"<title>Tercet report: " in file.read_bytes()[:1000] else []
+    return file.is_file() and b"<title>Tercet report: " in file.read_bytes()[:1000]
 
 
 def steps_in(folder: Path) -> list[Path]:

@@ -98,8 +98,8 @@ def _side_by_side(episodes: Sequence[Episode], actor: Actor) -> None:
     Quick calls are waited for. Then batches do not depend on timing, and neither does rounding.
     """
     started, waited = time.monotonic(), 0.0
-    with actor.scheduling(max((it.end for it in episodes), default=1)) as schedule:
-        owners = dict(zip(schedule.submit([it.request for it in episodes]), episodes, strict=True))
+    with actor.scheduling(requests := [it.request for it in episodes]) as schedule:
+        owners = dict(zip(schedule.submit(requests), episodes, strict=True))
         calling: dict[Job, Calling] = {}
         while schedule.busy or calling:
             if not schedule.busy:

@@ -1,10 +1,15 @@
 """The bytes on one device at the peak, counted from what torch and DeepSpeed allocate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tercet.utils import hardware
+from tercet.utils.engine.role import Role
 from tercet.utils.models.chunks import chunk_count
 from tercet.utils.models.four_bit import BYTES_PER_WEIGHT
-from tercet.utils.run.memory.load import Load, MicroBatch, Model
+from tercet.utils.options.flags import JobFlags
+from tercet.utils.options.launch import planned_ranks
+from tercet.utils.run.memory.load import Load, MicroBatch, Model, capacity, usable
 
 FP32 = 4
 LIVE_UNDER_ZERO_3 = 1e9  # DeepSpeed's stage3_max_live_parameters
@@ -61,6 +66,14 @@ def room(load: Load) -> Room:
     kept = load.on_gpu and generation.keeps_cache and load.team_size == 1 and free - training >= least * each
     tokens = CACHE_SHARE * (free - max(generating, training * kept)) / max(each, 1)
     return Room(rows, length, int(min(max(tokens, least), rows * length)), kept)
+
+
+def cache_room(roles: Sequence[Role], flags: JobFlags) -> int:
+    """Tokens in the cache of the first of some models, none of which is trained."""
+    models, ranks = [Model.of(role) for role in roles], planned_ranks(flags)
+    free = usable(capacity(flags), hardware.current().is_gpu) - sum(_weights(model, ranks) for model in models)
+    sharers = 1 if hardware.current().is_gpu else ranks
+    return max(int(CACHE_SHARE * free / sharers / max(cache_per_token(models[0]), 1)), 1)
 
 
 def _without_rollouts(load: Load) -> dict[str, float]:

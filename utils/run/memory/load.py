@@ -11,8 +11,9 @@ import torch
 from tercet.utils import hardware
 from tercet.utils.batch import Batch, Ints
 from tercet.utils.engine.balancing import micro_batches, token_budget
+from tercet.utils.engine.role import Role
 from tercet.utils.models.anatomy import Anatomy
-from tercet.utils.options.flags import ModelOptions, TrainFlags
+from tercet.utils.options.flags import JobFlags, ModelOptions, TrainFlags
 from tercet.utils.options.launch import planned_ranks
 from tercet.utils.run.plan import Generation, Plan
 
@@ -22,11 +23,23 @@ HEADROOM = 0.1  # of the device, for the allocator's gaps and the estimate's err
 RUNTIME = hardware.GIB  # CUDA's context, NCCL's buffers and the kernels' workspaces
 
 
+def capacity(flags: JobFlags) -> float:
+    return flags.device_memory_gb * hardware.GIB if flags.device_memory_gb else hardware.current().memory
+
+
+def usable(capacity: float, on_gpu: bool) -> float:
+    return max(capacity * (1 - HEADROOM) - RUNTIME * on_gpu, 0)
+
+
 @dataclass(frozen=True)
 class Model:
     anatomy: Anatomy
     options: ModelOptions
     size: int  # of a weight or an activation, in bytes
+
+    @classmethod
+    def of(cls, role: Role) -> Self:
+        return cls(role.anatomy, role.options, role.dtype.itemsize)
 
     @property
     def trained(self) -> int:
@@ -88,14 +101,14 @@ class Load:
     def of(cls, plan: Plan[TrainFlags]) -> Self:
         flags, ranks = plan.flags, planned_ranks(plan.flags)
         return cls(
-            models={name: Model(it.anatomy, it.options, it.dtype.itemsize) for name, it in plan.roles.items()},
+            models={name: Model.of(it) for name, it in plan.roles.items()},
             generation=plan.generation,
             lengths=Lengths.of(plan),
             micro_batch_rows=plan.micro_batch_rows,
             update_rows=-(-plan.sizes.update // ranks),
             token_budget=token_budget(flags),
             ranks=ranks,
-            capacity=flags.device_memory_gb * hardware.GIB if flags.device_memory_gb else hardware.current().memory,
+            capacity=capacity(flags),
             on_gpu=flags.imagines_gpu or hardware.current().is_gpu,
             visitors=plan.visitors,
         )
@@ -132,7 +145,7 @@ class Load:
 
     @property
     def usable(self) -> float:
-        return max(self.capacity * (1 - HEADROOM) - RUNTIME * self.on_gpu, 0)
+        return usable(self.capacity, self.on_gpu)
 
     def micro_batches(self, padded: bool) -> Iterator[MicroBatch]:
         lengths = self.lengths

@@ -1,0 +1,54 @@
+"""A file that grows chunk by chunk under another name, beside a record from which a killed job carries on."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tercet.utils.errors import UserError
+from tercet.utils.files import write_json
+from tercet.utils.options.stored import read_own, record_of
+
+
+class AnswerFile:
+    def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
+        self.path, self._partial, self._record = path, path.with_name(f"{path.name}.partial"), record_of(path)
+        earlier, identity = read_own(self._record, ["identity", "bytes", "summary"]), json.loads(json.dumps(identity))
+        held = [file for file in (path, self._partial) if os.path.lexists(file)]
+        if held and not earlier:
+            raise UserError(f"{held[0]} exists, and Tercet has no record of writing it. Choose another --output_path.")
+        changed = [name for name, value in identity.items() if held and earlier["identity"].get(name) != value]
+        if changed and not overwrite:
+            raise UserError(
+                f"{held[0]} holds answers that differ in: {', '.join(changed)}. Undo that, choose another "
+                "--output_path, or discard them with --overwrite."
+            )
+        self.is_finished = held == [path] and not overwrite
+        resumes = self._partial in held and not changed and self._partial.stat().st_size >= earlier["bytes"]
+        self._state = earlier if resumes or self.is_finished else {"identity": identity, "bytes": 0, "summary": {}}
+        if not self.is_finished:
+            path.unlink(missing_ok=True)
+            write_json(self._record, self._state)
+            with self._partial.open("ab") as stream:
+                stream.truncate(self._state["bytes"])
+
+    @property
+    def summary(self) -> dict[str, float]:
+        """Counts so far."""
+        return self._state["summary"]
+
+    def add(self, lines: Iterable[dict[str, Any]], counts: dict[str, float]) -> None:
+        with self._partial.open("ab") as stream:
+            # Half of a surrogate pair in a column is written as JSON's own escape.
+            stream.writelines(
+                f"{json.dumps(it, ensure_ascii=False)}\n".encode(errors="backslashreplace") for it in lines
+            )
+            stream.flush()
+            os.fsync(stream.fileno())
+            self._state["bytes"] = stream.tell()
+        self.summary.update({name: self.summary.get(name, 0) + count for name, count in counts.items()})
+        write_json(self._record, self._state)
+
+    def finish(self) -> None:
+        self._partial.replace(self.path)

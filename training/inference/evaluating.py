@@ -1,0 +1,112 @@
+"""`tercet evaluate`: models answer the same prompts with the same random numbers, one model at a time."""
+
+import gc
+import json
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import TrainerState
+
+from tercet.training.inference.answerer import Answerer
+from tercet.training.inference.flags import EvaluateFlags
+from tercet.training.step3_rlhf_finetuning import verdict
+from tercet.training.step3_rlhf_finetuning.exam import Exam
+from tercet.training.step3_rlhf_finetuning.verdict import ACCURACIES, Outcome
+from tercet.utils import distributed, hardware
+from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.splits import Splits, at_most, load_splits, load_whole
+from tercet.utils.errors import UserError
+from tercet.utils.files import write_json
+from tercet.utils.log import figures, say, speaks
+from tercet.utils.options.stored import SUMMARY, read_evaluation
+from tercet.utils.report.page import show_ending, write_report
+from tercet.utils.run.loop import joined
+from tercet.utils.run.metrics import finite
+from tercet.utils.storage.names import OUTCOMES, REPORT
+from tercet.utils.tokens.contract import Contract
+
+Measured = tuple[dict[str, float], list[Outcome]]
+
+
+def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
+    """`run` is the id of the run whose report is to show this evaluation, which then gets none of its own."""
+    folder, limit = Path(flags.output_dir), ("--max_answer_seq_len", flags.max_answer_seq_len)
+    with joined(flags):
+        models = [Answerer(path, flags, partial(_rows, flags), limit) for path in flags.model_name_or_path]
+        models[0].scorers.require_reward()
+        _level(models, flags)
+        identity = json.loads(json.dumps([run, *(model.identity for model in models)]))
+        if not distributed.on_first_rank(lambda: _is_done(folder, identity, flags.overwrite)):
+            measured = [_measure(model, flags) for model in models]
+            summary = _summary(flags, measured, models[0].scorers.doubts()) | {"identity": identity, "run": run}
+            distributed.on_first_rank(lambda: _write(folder, summary, measured))
+        if speaks() and run is None:
+            show_ending(folder)
+            print(f"Report: {write_report(folder)}")
+
+
+def _rows(flags: EvaluateFlags, contract: Contract, encoding: Encoding) -> Splits:
+    if flags.eval_data_path or not flags.eval_fraction:
+        return load_whole(
+            flags.eval_data_path or flags.data_path, flags, contract, encoding, bool(flags.eval_data_path)
+        )
+    return load_splits(flags, contract, encoding, every_held_out_row=True)
+
+
+def _level(models: list[Answerer], flags: EvaluateFlags) -> None:
+    """Give all the same limit, and the same prompts: each once, and only those that every one of them can take."""
+    shared = reduce(np.intersect1d, (model.prompts.values("prompt") for model in models))
+    if not len(shared):
+        raise UserError("No prompt suits all the models. Raise --max_prompt_seq_len, or --eval_fraction.")
+    first = models[0].prompts.with_prompts(shared)
+    shared, limit = at_most(first, flags.max_eval_rows).values("prompt"), min(model.limit for model in models)
+    for model in models:
+        model.prompts, model.limit = model.prompts.with_prompts(shared), limit
+
+
+def _is_done(folder: Path, identity: list[Any], overwrite: bool) -> bool:
+    earlier = read_evaluation(folder)
+    if not earlier and (foreign := [it for it in (SUMMARY, OUTCOMES, REPORT) if (folder / it).exists()]):
+        raise UserError(f"{folder} holds a {foreign[0]} that is not an evaluation's. Choose another --output_dir.")
+    if earlier and earlier["identity"] != identity and not overwrite:
+        raise UserError(f"{folder} holds another evaluation. Choose another --output_dir, or pass --overwrite.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to --output_dir {folder}: {error.strerror}.") from error
+    return bool(earlier) and earlier["identity"] == identity and (folder / OUTCOMES).exists()
+
+
+def _measure(model: Answerer, flags: EvaluateFlags) -> Measured:
+    gc.collect()  # the model before it
+    hardware.current().start_afresh()
+    with model.loaded(flags.answers_per_held_out_prompt) as (rollouts, rewards):
+        _, found, outcomes = Exam(rollouts, rewards, model.prompts, flags)(TrainerState())
+    say(f"{model.spec.path}: {figures(found)}")
+    return found, outcomes
+
+
+def _summary(flags: EvaluateFlags, measured: list[Measured], doubts: list[str]) -> dict[str, Any]:
+    paths, (before, starting), text = flags.model_name_or_path, measured[0], list(doubts)
+    models: list[dict[str, Any]] = []
+    for path, (after, outcomes) in zip(paths, measured, strict=True):
+        accuracies = {name: verdict.accuracy(outcomes, name) for name in ACCURACIES if name in after}
+        models.append({"path": path, "figures": after, "accuracies": accuracies})
+        if len(models) > 1:
+            found = verdict.compare(starting, outcomes)
+            models[-1]["verdict"] = found | {"text": verdict.in_words(found, before, after, (paths[0], path))}
+            text += models[-1]["verdict"]["text"]
+    if len(models) == 1:
+        text.append(f"{paths[0]} has a mean reward of {before['reward']:.3g} on {len(starting)} prompts.")
+        text += [f"{it['name']} is {verdict.rate_in_words(it)}." for it in models[0]["accuracies"].values()]
+    described = {"stage": "evaluate", "data": flags.eval_data_path or flags.data_path, "prompts": len(starting)}
+    return described | {"text": text, "verdict": models[-1].get("verdict"), "models": models}
+
+
+def _write(folder: Path, summary: dict[str, Any], measured: list[Measured]) -> None:
+    (folder / OUTCOMES).unlink(missing_ok=True)
+    write_json(folder / SUMMARY, finite(summary))
+    lines = (json.dumps(finite({"models": list(each)})) for each in zip(*(it for _, it in measured), strict=True))
+    (folder / OUTCOMES).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

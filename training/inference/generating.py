@@ -1,0 +1,117 @@
+"""`tercet generate`: answers in bulk. Only one chunk of them is ever in memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from transformers import TrainerState
+
+from tercet.training.inference.answer_file import AnswerFile
+from tercet.training.inference.answerer import Answerer
+from tercet.training.inference.flags import GenerateFlags
+from tercet.training.step3_rlhf_finetuning.rewards import Scores
+from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, Trajectory
+from tercet.utils import distributed
+from tercet.utils.data.columns import GENERATED
+from tercet.utils.data.splits import load_whole
+from tercet.utils.errors import UserError
+from tercet.utils.generation.draw import ALL
+from tercet.utils.log import figures, progress, say
+from tercet.utils.options.stored import record_of
+from tercet.utils.run.loop import joined
+from tercet.utils.run.metrics import finite
+
+BATCHES_IN_A_CHUNK = 8  # so that waiting for a chunk's longest answers costs little
+STREAM = 0
+
+Line = dict[str, Any]
+
+
+def generate(flags: GenerateFlags) -> None:
+    with joined(flags), ExitStack() as held:
+        load = partial(load_whole, flags.data_path, flags)
+        answerer = Answerer(flags.model_name_or_path, flags, load, ("--max_new_tokens", flags.max_new_tokens))
+        if flags.chooses:
+            answerer.scorers.require_reward()
+        file = distributed.on_first_rank(lambda: _claimed(Path(flags.output_path), answerer, held))
+        if not file.is_finished:
+            _answer_the_rest(answerer, flags, file)
+            distributed.on_first_rank(file.finish)
+        say(f"{flags.output_path}{' is already finished' * file.is_finished}: {figures(file.summary)}")
+
+
+def _claimed(path: Path, answerer: Answerer, held: ExitStack) -> AnswerFile:
+    if any(path.resolve() == Path(entry).resolve() for _, entry in answerer.flags.inputs()):
+        raise UserError(f"--output_path {path} is an input. Choose another.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held.enter_context(FileLock(record_of(path).with_suffix(".lock"), timeout=0))
+        return AnswerFile(path, answerer.identity, answerer.flags.overwrite)
+    except Timeout as error:
+        raise UserError(f"Another job is writing {path}.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write --output_path {path}: {error.strerror}.") from error
+
+
+def _answer_the_rest(answerer: Answerer, flags: GenerateFlags, file: AnswerFile) -> None:
+    prompts, copies, ranks = answerer.prompts, flags.num_generations, distributed.world_size()
+    done, chunk = int(file.summary.get("prompts", 0)), math.ceil(BATCHES_IN_A_CHUNK * answerer.rows / copies) * ranks
+    with answerer.loaded(copies) as (rollouts, rewards), progress("Answering", len(prompts), done) as show:
+        rollouts = replace(rollouts, top_k=flags.top_k or ALL, top_p=flags.top_p)
+        for first in range(done, len(prompts), chunk):
+            some = prompts.subset(np.arange(first, last := min(first + chunk, len(prompts))))
+            rollouts.actor.sampler.watcher = partial(_show_share, show, first, last)
+            rollout = rollouts(some, copies, STREAM, flags.temperature, first)
+            lines = _lines(rollout, rewards(rollout, TrainerState()), answerer)
+            groups = [lines[start : start + copies] for start in range(0, len(lines), copies)]
+            kept = list(chain.from_iterable(_kept(group, flags) for group in groups))
+            counts = {"prompts": len(groups), "answers": len(lines), "lines": len(kept)}
+            counts |= {"stopped": sum(line["generated_stopped"] for line in lines)}
+            counts |= {"tokens": sum(line["generated_tokens"] for line in lines)}
+            distributed.on_first_rank(partial(file.add, map(finite, kept), dict(counts)))
+            show(last, "")
+
+
+def _show_share(show: Callable[[int, str], None], first: int, last: int, share: float) -> None:
+    if answered := int(share * (last - first)):
+        show(first + answered, "")
+
+
+def _lines(rollout: Rollout, scores: Scores, answerer: Answerer) -> list[Line]:
+    def line(place: int, it: Trajectory) -> Line:
+        asked, toolbox = it.record.asked, answerer.scorers.toolbox
+        own = {name: value for name, value in it.record.columns.items() if not name.startswith(GENERATED)}
+        found = own | {
+            "generated_text": it.text,
+            "generated_stopped": it.stopped,
+            "generated_tokens": len(it.log_probs),
+        }
+        found |= {f"{GENERATED}{name}": float(values[place]) for name, values in scores.values.items()}
+        context = {"tools": toolbox.schemas if toolbox else asked.tools, "chat_template_kwargs": asked.template_kwargs}
+        found |= {GENERATED + name: value for name, value in context.items() if value}
+        return found | {"generated_messages": [*asked.messages, *it.messages]}
+
+    return rollout.collected(list(map(line, rollout.places, rollout.own)))
+
+
+def _kept(group: Sequence[Line], flags: GenerateFlags) -> Iterator[Line]:
+    if not flags.chooses:
+        yield from group
+        return
+    scored = [line for line in group if not math.isnan(line["generated_reward"])]
+    if not (best := max(scored, key=lambda it: (it["generated_stopped"], it["generated_reward"]), default=None)):
+        return
+    worst = min(scored, key=lambda line: line["generated_reward"])
+    if flags.keep_best:
+        yield best
+    elif best["generated_reward"] > worst["generated_reward"]:
+        pair = {"generated_chosen": best["generated_messages"], "generated_rejected": worst["generated_messages"]}
+        shared = {name: value for name, value in best.items() if name != "generated_messages"}
+        yield shared | pair | {"generated_rejected_reward": worst["generated_reward"]}
