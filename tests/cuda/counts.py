@@ -143,7 +143,7 @@ def cache_over_live_tokens(median=1500, limit=8192):
 
     decoder = SimpleNamespace(space=Pool(64, 64 * limit, True), steps=GPU_STEPS, size=Size(64, length=300 + limit))
     vars(decoder).update(decode=decode, read=Mock(), cache=Mock(), horizon=lambda _: 0, is_recurrent=False)
-    schedule = Schedule(decoder, stop_ids=[0])
+    schedule = Schedule(decoder, Rule((0,), Distribution()))
     jobs = schedule.submit([Request(np.full(300, at // 8), limit, at) for at in range(64)])
     while schedule.busy:
         for job in schedule.advance():

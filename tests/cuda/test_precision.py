@@ -93,6 +93,7 @@ def test_an_adapter_acts_in_full_however_small_it_is(tmp_path, family):
 
 
 @pytest.mark.parametrize("lora_dim", [8, 0])
+@pytest.mark.slow
 def test_step_3s_exports_hold_the_update(train, wide, lora_dim):
     flags = {"actor_model_name_or_path": wide, "critic_model_name_or_path": None, "reward_function": REWARD}
     flags |= {"algorithm": "grpo", "dtype": "bf16", "enable_ema": True, "ema_decay": 0.9, "eval_interval": 1}

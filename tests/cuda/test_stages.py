@@ -36,6 +36,7 @@ def test_ppo_runs_on_the_fast_path(train, captures, fp16_on_the_standin, capsys,
     assert max(metrics(folder, "sampler_mismatch")) < (1e-3 if dtype == "fp32" else 0.02)
 
 
+@pytest.mark.slow
 def test_run_with_lora_and_an_added_end_token(assets, tmp_path, captures, capsys):
     flags = {"model_name_or_path": save_model(tmp_path / "model", head_dim=128), "data_path": assets / "pairs.jsonl"}
     flags |= {"add_eot_token": True, "eot_token": "<|end|>", "lora_dim": 4, "gradient_checkpointing": True}

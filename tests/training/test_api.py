@@ -42,6 +42,7 @@ def test_mistakes_raise(assets):
         tercet.sft(data_path="rows.jsonl")
 
 
+@pytest.mark.slow
 def test_run_with_dpo_then_generate_and_evaluate(assets, tmp_path):
     rows = [
         {"Q": row["prompt"], "good": row["chosen"], "bad": row["rejected"]} for row in read_rows(assets / "pairs.jsonl")
@@ -65,6 +66,7 @@ def test_run_with_dpo_then_generate_and_evaluate(assets, tmp_path):
     assert found["verdict"]["ties"] == found["prompts"]
 
 
+@pytest.mark.slow
 def test_importing_loads_no_torch_and_an_editor_completes_flags():
     execute(sys.executable, "-c", "import sys, tercet; assert not {'torch', 'transformers'} & sys.modules.keys()")
     project = jedi.Project(ROOT / ".editable")

@@ -95,6 +95,7 @@ def test_run_checks_every_stage_before_the_first(recipe, tmp_path, flags, messag
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_run_takes_a_reward_model_with_another_tokenizer(recipe, tmp_path):
     other = save_model(tmp_path / "other", tokenizer=train_tokenizer(350))
     folder = tercet("run", recipe, output_dir=tmp_path / "out", **{"reward.model_name_or_path": other})

@@ -120,6 +120,7 @@ def saved_by_deepspeed_chat(opt, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["rwtransformer", "rwtranrsformer"])
+@pytest.mark.slow
 def test_its_saved_models_load_and_score_at_the_last_token(saved_by_deepspeed_chat, opt, train, capsys, prefix):
     model, head = transformers.AutoModelForCausalLM.from_pretrained(opt), torch.randn(1, 16)
     actor = saved_by_deepspeed_chat("actor", model.state_dict())

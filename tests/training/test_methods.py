@@ -100,6 +100,7 @@ def test_the_critic_learns_plain_returns_unless_lambda_is_given(optimise, update
     assert np.concatenate(default.advantages) == approx(np.concatenate(given.advantages))  # of up to 20 tokens
 
 
+@pytest.mark.slow
 def test_a_token_is_weighed_by_the_trainers_probability_over_the_samplers(optimise, monkeypatch):
     def norm(name, **flags):
         return metrics(
@@ -122,6 +123,7 @@ def test_default_rates_follow_the_width():
     assert parsed(actor_learning_rate=0).for_width(32, "actor_").actor_learning_rate == 0
 
 
+@pytest.mark.slow
 def test_a_checkable_task_gets_greedy_accuracy_and_pass_at_k(optimise):
     folder = optimise("even", algorithm="grpo", eval_fraction=0.4, eval_num_generations=3, max_steps=1)
     found, outcomes = summary(folder), [pair["after"] for pair in read_rows(folder / "comparison.jsonl")]
@@ -150,6 +152,7 @@ def test_the_log_of_rollouts_has_whole_groups_with_their_columns(optimise):
 
 
 @pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.slow
 def test_a_stop_string_ends_an_answer(optimise, tmp_path, plain):
     actor = save_model(tmp_path / "actor", "bloom" if plain else "llama")
     flags = {"actor_model_name_or_path": actor, "max_steps": 1, "eval_fraction": 0, "algorithm": "gspo"}
@@ -168,6 +171,7 @@ def test_a_stop_string_ends_an_answer(optimise, tmp_path, plain):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_distillation_follows_the_sign(optimise, assets, monkeypatch, sign):
     def signed(experience, *rest, estimate=step3.estimate):
         return estimate(replace(experience, teacher=[sign * gaps for gaps in experience.teacher]), *rest)
@@ -238,6 +242,7 @@ def test_the_format_check():
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])
+@pytest.mark.slow
 def test_verls_compute_score_runs_as_it_is(optimise, tmp_path, prefix):
     (tmp_path / "verl.py").write_text(
         f"{prefix}def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"

@@ -71,6 +71,7 @@ def test_ratios_are_one_at_learning_rate_zero_despite_dropout_in_the_config(opti
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo", "dapo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_held_out_reward_follows_the_sign(optimise, algorithm, sign):
     flags = {
         "max_steps": 12,
@@ -107,6 +108,7 @@ def test_a_rewards_level_and_scale_change_no_update(optimise, algorithm):
     assert min(metrics(shifted, "reward")) > 1000
 
 
+@pytest.mark.slow
 def test_collapse_is_announced_and_the_earlier_policy_kept(optimise, capsys):
     folder = optimise(
         "brevity",

@@ -3,9 +3,12 @@
 import io
 import re
 
+import pytest
+
 from tests.support import metrics, read_rows, summary, tercet, write_rows
 
 
+@pytest.mark.slow
 def test_a_runs_report_says_what_it_was_and_compares_with_the_supplied_model(assets, tmp_path, capsys, monkeypatch):
     flags = {"model_name_or_path": assets / "base", "data_path": assets / "pairs.jsonl", "eval_fraction": 0.15}
     folder = tercet("run", output_dir=tmp_path / "out", max_steps=2, max_answer_seq_len=8, print_loss=True, **flags)
@@ -39,6 +42,7 @@ def test_a_runs_report_says_what_it_was_and_compares_with_the_supplied_model(ass
     assert "supplied" not in (folder / "report.html").read_text()  # that comparison was of the earlier run
 
 
+@pytest.mark.slow
 def test_held_out_curves_name_overfitting(train, assets, tmp_path, capsys):
     data = write_rows(tmp_path / "few.jsonl", read_rows(assets / "pairs.jsonl")[:12])
     folder = train("sft", data_path=data, eval_fraction=0.3, max_steps=40, learning_rate=2e-2)

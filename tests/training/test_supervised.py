@@ -52,7 +52,16 @@ def test_what_a_run_leaves(assets):
     tags = EventAccumulator(str(assets / "sft/tensorboard")).Reload().Tags()["scalars"]
     assert set(lines[0]) - {"step"} | {"eval/perplexity"} <= set(tags)
     card = json.loads((assets / "sft/tercet.json").read_text())
-    assert set(card) == {"format_version", "contract", "flags", "versions", "commits", "data_fingerprint"}
+    assert set(card) == {
+        "format_version",
+        "contract",
+        "flags",
+        "versions",
+        "commits",
+        "data_fingerprint",
+        "base_model",
+        "training",
+    }
 
 
 def test_the_schedule_and_the_trace(train):

@@ -52,6 +52,7 @@ def rollouts(folder):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dapo"])
+@pytest.mark.slow
 def test_only_sampled_ids_are_actions(run, caller, algorithm):
     folder = run(algorithm=algorithm, num_generations=4, critic_warmup_steps=0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(caller["actor_model_name_or_path"])
@@ -66,12 +67,14 @@ def test_only_sampled_ids_are_actions(run, caller, algorithm):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_calls_follow_the_sign_of_the_reward(run, sign):
     folder = run(max_steps=6, actor_learning_rate=5e-3, reward_weights=sign, eval_fraction=0.3, eval_interval=0)
     before, after = (summary(folder)[when]["avg_at_k"] for when in ("before", "after"))
     assert sign * (after - before) > 0.15
 
 
+@pytest.mark.slow
 def test_the_cache_is_kept_between_turns_and_rounds_give_the_same_answers(run):
     with patch.object(Decoder, "_prefill", autospec=True, side_effect=Decoder._prefill) as prefill:
         kept = run("kept", max_steps=1)
@@ -81,6 +84,7 @@ def test_the_cache_is_kept_between_turns_and_rounds_give_the_same_answers(run):
         assert rollouts(run("rounds", max_steps=1)) == rollouts(kept)
 
 
+@pytest.mark.slow
 def test_a_slow_call_stalls_no_other_answer(run, tool):
     """The first call returns only once another answer has made its second."""
     before = "calls, seen, second = iter(range(99)), threading.local(), threading.Event()"
@@ -96,6 +100,7 @@ def test_a_slow_call_stalls_no_other_answer(run, tool):
     assert "waited True" in [turn["content"] for row in rollouts(folder) for turn in row["turns"]]
 
 
+@pytest.mark.slow
 def test_an_environment_adds_to_the_prompt_and_gives_the_reward(run, caller):
     folder, tokenizer = run(**SHELF), transformers.AutoTokenizer.from_pretrained(caller["actor_model_name_or_path"])
     for row in rollouts(folder):
@@ -107,6 +112,7 @@ def test_an_environment_adds_to_the_prompt_and_gives_the_reward(run, caller):
     assert max(metrics(folder, "reward")) > 0
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits(run):
     with stop_at(1), pytest.raises(StoppedError):
         run("resumed", **SHELF)
@@ -187,6 +193,7 @@ def test_a_turn_that_a_stop_string_ended_is_closed_by_the_template(base, tool):
     assert played.says(CALL, ends=False).startswith("<|endoftext|>\n\nHuman: Tool result: 1")
 
 
+@pytest.mark.slow
 def test_mistakes_are_named_before_weights_load(run, tmp_path):
     (file := tmp_path / "bad.py").write_text("def look(key):\n    pass\nclass Bare:\n    pass\n")
     cases = {
@@ -200,6 +207,7 @@ def test_mistakes_are_named_before_weights_load(run, tmp_path):
             run(dry_run=True, **flags)
 
 
+@pytest.mark.slow
 def test_failing_calls_are_counted_and_named(run, tool, capsys):
     folder = run(tools=tool("raise ValueError"), max_steps=1)
     assert metrics(folder, "tool_errors") == metrics(folder, "tool_calls") != [0]

@@ -85,6 +85,7 @@ def test_symptoms(change, right, kinds):
     assert list(health.symptoms(start | change, start, 30, right)) == kinds
 
 
+@pytest.mark.slow
 def test_short_repeated_answers_that_are_right_are_no_collapse(assets, train, tmp_path):
     rows = [
         {"prompt": f"Is {it} a number?", "completion": "yes" if it % 4 == 0 else f"Well, {it} may be one of them"}

@@ -79,7 +79,9 @@ def test_prefixes_work_as_in_argparse():
 @pytest.mark.parametrize("recipe", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_bundled_recipes_parse(recipe):
     if "actor_model_name_or_path" in read_recipe(recipe.stem).shared:
-        assert parse(RLHFFlags, ["--config", str(recipe)], "rlhf").data_path
+        assert parse(RLHFFlags, ["--config", str(recipe), "--data_path", "rows"], "rlhf").may_have_rewards != (
+            recipe.stem == "distill"
+        )
     else:
         assert read_stages([recipe.stem]).rlhf.actor_model_name_or_path == "output/sft"
 
@@ -90,7 +92,7 @@ def test_step_3_inherits_how_models_are_held_but_not_how_fast_they_learn():
     for options in map(rlhf.model_options, ("actor_", "critic_")):
         assert (options.lora_dim, options.zero_stage, options.lora_module_name) == (16, 3, "q")
         assert options.gradient_checkpointing and options.dropout == 0
-        assert max(options.learning_rate, options.lora_learning_rate) < 1e-3
+        assert options.learning_rate is None and options.lora_learning_rate < 1e-3
     own = "--critic_lora_dim 0 --actor_gradient_checkpointing false --rlhf.zero_stage 2"
     rlhf = read_stages([*NEEDED, *own.split(), *shared.split()]).rlhf
     assert (rlhf.actor_lora_dim, rlhf.critic_lora_dim, rlhf.critic_zero_stage) == (16, 0, 2)
