@@ -8,7 +8,7 @@ add_eot_token: true
 eot_token: <|end|> # not in this model's vocabulary, so it is really added
 
 sft:
-  learning_rate: 1e-4
+  learning_rate: 5e-5
   per_device_train_batch_size: 8
 
 reward:
@@ -18,6 +18,8 @@ reward:
 rlhf:
   max_answer_seq_len: 48
   temperature: 0.7
-  actor_learning_rate: 2e-5
-  max_steps: 16
-  eval_interval: 8
+  kl_coef: 0.1
+  max_steps: 10
+  eval_interval: 5
+  eval_temperature: 0.4 # so small a model makes most sense where it takes few chances
+  eval_num_generations: 2

@@ -17,6 +17,7 @@ from scripts.bench import peers
 from scripts.bench.workload import text, write_model
 from tercet.utils import hardware
 from tercet.utils.files import read_json
+from tercet.utils.report.runs import Folder
 
 ROOT = Path(__file__).parents[2]
 ESTIMATE_TOLERANCE = 0.2

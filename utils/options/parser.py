@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import TypeVar
 
 import tyro
@@ -14,7 +14,7 @@ import tyro
 from tercet.utils.errors import UserError
 from tercet.utils.log import warn
 from tercet.utils.options.flags import Flags, Settings
-from tercet.utils.options.help import help_text
+from tercet.utils.options.help import described, help_text
 from tercet.utils.options.recipe import Recipe, read_recipe
 from tercet.utils.options.stored import with_stored_defaults
 
@@ -100,5 +100,17 @@ def build(kind: type[F], settings: Settings, prog: str) -> F:
         with redirect_stderr(io.StringIO()) as complaint:
             flags = tyro.cli(kind, args=argv, prog=prog, use_underscores=True, config=_STYLE)
     except SystemExit:
-        raise UserError(" ".join(re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", complaint.getvalue()).split())) from None
+        raise UserError(_mistake(kind, settings, complaint.getvalue())) from None
     return with_stored_defaults(flags, given=settings.keys())
+
+
+def _mistake(kind: type[Flags], settings: Settings, complaint: str) -> str:
+    """In place of tyro's panel, which names the flag at fault first."""
+    flags = {flag.name: flag for flag in described(kind)}
+    if missing := [flag for name, flag in flags.items() if flag.default is MISSING and name not in settings]:
+        return f"--{missing[0].name} is missing. {missing[0].text}"
+    for name in re.findall(r"--(\w+)", complaint):
+        if name in flags and name in settings:
+            return f"--{name} takes {flags[name].takes}, not {' '.join(settings[name])!r}. {flags[name].text}"
+    several = [f"--{name}" for name, values in settings.items() if len(values) > 1 and "..." not in flags[name].takes]
+    return f"{', '.join(several) or 'A flag'} has too many values. Put quotes around one that has spaces."

@@ -1,6 +1,7 @@
 """What a report says in words."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,21 @@ HEADLINES = {"sft": "perplexity", "reward": "accuracy", "dpo": "accuracy", "rlhf
 def facts(folder: Folder) -> dict[str, str]:
     if not folder.runs:
         models, data = [it["path"] for it in folder.evaluation["models"]], folder.evaluation["data"]
-        return {"Models": ", ".join(models), "Data": f"{', '.join(data)} ({folder.evaluation['prompts']} prompts)"}
+        return {"Models": ", ".join(models), "Data": f"{_names(data)} ({folder.evaluation['prompts']} prompts)"}
     first, flags = folder.runs[0].flags, folder.runs[-1].flags
     found = {
         "Model": first.get("model_name_or_path") or first["actor_model_name_or_path"],
-        "Data": ", ".join(dict.fromkeys(entry for run in folder.runs for entry in run.flags["data_path"])),
+        "Data": _names(entry for run in folder.runs for entry in run.flags["data_path"]),
         "Method": " → ".join(method(run.stage, run.flags) for run in folder.runs),
     }
     named = [*flags.get("reward_model_name_or_path", ()), *flags.get("reward_function", ()), flags.get("environment")]
-    others = {"Reward": ", ".join(filter(None, named)), "Teacher": flags.get("teacher_model_name_or_path")}
+    others = {"Reward": _names(filter(None, named)), "Teacher": flags.get("teacher_model_name_or_path")}
     return found | {name: text for name, text in others.items() if text}
+
+
+def _names(entries: Iterable[str]) -> str:
+    """A whole path is in the settings."""
+    return ", ".join(dict.fromkeys(Path(it).name if Path(it).is_absolute() else it for it in entries))
 
 
 def verdict(folder: Folder) -> list[str]:
