@@ -13,7 +13,7 @@ kl_coef: 0
 num_generations: 8
 per_device_generation_batch_size: 8
 max_steps: 30
-actor_learning_rate: 4e-5
+actor_learning_rate: 2e-5
 lr_scheduler_type: linear
 eval_temperature: 0
 eval_interval: 5

@@ -7,22 +7,25 @@ from tercet.utils.errors import UserError
 
 Turns = list[dict[str, Any]]
 
-_THOUGHT_THEN_ANSWER = re.compile(r"\s*(<think>)?((?!</?think>).)*</think>\s*(?=\S)((?!</?think>).)*", re.DOTALL)
+_THOUGHT_THEN_ANSWER = re.compile(
+    r"\s*(<think>)?(?!\s*</think>)((?!</?think>).)*</think>\s*(?=\S)((?!</?think>).)*", re.DOTALL
+)
+_MARKED = re.compile(r"(?s:.*)####(?=[^a-zA-Z\n]*\d[^\n]*\s*\Z)")  # all up to a result on the last line, as in GSM8K
 
 
-def math_answer(completions: list[Turns], solution: list[str | None]) -> list[float | None]:
+def math_answer(completions: list[Turns], solution: list[object]) -> list[float | None]:
     """1 if what follows any reasoning gives the same result as the row's solution, and None if that has no result."""
     try:
         import math_verify
     except ImportError as error:
         raise UserError("math_answer needs math-verify: pip install 'tercet[math]'") from error
 
-    def marked(turns: Turns, worked: str | None) -> float | None:
-        stated = (worked or "").rpartition("####")[2].strip()  # as GSM8K ends its solutions
+    def marked(turns: Turns, worked: object) -> float | None:
+        stated = _result("" if worked is None else str(worked))
         is_bare = "$" not in stated and "\\boxed" not in stated and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", stated)
         if not stated or not (expected := math_verify.parse(f"${stated}$" if is_bare else stated)):
             return None
-        text = turns[-1]["content"].rpartition("</think>")[2].rpartition("####")[2]
+        text = _result(turns[-1]["content"].rpartition("</think>")[2])
         return float("<think>" not in text and math_verify.verify(expected, math_verify.parse(text)))
 
     return list(map(marked, completions, solution))
@@ -31,3 +34,7 @@ def math_answer(completions: list[Turns], solution: list[str | None]) -> list[fl
 def think_format(completions: list[Turns]) -> list[float]:
     """1 for one passage of reasoning in <think> tags, and then an answer. The template may have opened the tag."""
     return [float(bool(_THOUGHT_THEN_ANSWER.fullmatch(turns[-1]["content"]))) for turns in completions]
+
+
+def _result(text: str) -> str:
+    return text[marked.end() if (marked := _MARKED.match(text)) else 0 :].strip()

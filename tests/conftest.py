@@ -80,6 +80,17 @@ def train(assets, tmp_path):
 
 
 @pytest.fixture
+def optimise(train):
+    """Run step 3 with one of the tests' reward functions, or none, in place of the reward model."""
+
+    def run(reward, name="out", **flags):
+        rewarded = {"critic_model_name_or_path": None, "reward_function": reward and support.function(reward)}
+        return train("rlhf", name, **rewarded | flags)
+
+    return run
+
+
+@pytest.fixture
 def interrupted(train):
     """Run a stage until a signal arrives during the given step."""
 

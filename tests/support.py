@@ -51,6 +51,11 @@ def real_data(name):
     return Path(root) / name
 
 
+def function(name):
+    """One of the tests' reward functions, as a flag names it."""
+    return f"{ROOT}/tests/training/rewards.py:{name}"
+
+
 def train_tokenizer(size=400):
     """Byte-level BPE like GPT-2's: one special token, and no pad token."""
     backend = Tokenizer(models.BPE())

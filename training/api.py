@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from tercet.training.cli import dispatch
-from tercet.utils.errors import TercetError, UserError
+from tercet.utils.errors import StoppedError, TercetError, UserError
 from tercet.utils.files import cache_folder, read_json
 from tercet.utils.options import given
 from tercet.utils.options.flags import CODE_FLAGS
 from tercet.utils.options.launch import forbid_downloaded_code
 from tercet.utils.options.launcher import SIGNALS
-from tercet.utils.options.stored import STAGES, SUMMARY, record_of
+from tercet.utils.options.stored import STAGES, SUMMARY, record_of, stage_folders
 
 
 @dataclass(frozen=True)
 class Result:
-    path: Path  # the output folder or file. Any flag that takes a model takes a run's folder.
+    path: Path  # the output folder or file
     summary: dict[str, Any] = field(repr=False)  # empty after a dry run
 
 
@@ -36,9 +36,17 @@ def call(command: str, flags: Mapping[str, Any], recipe: str | os.PathLike[str] 
         try:
             path = dispatch([command, *([os.fspath(recipe)] if recipe else []), *_words(flags)])
         except SystemExit as ending:
-            raise TercetError(f"A rank ended with status {ending.code}. Its message is in the log.") from None
+            raise _from_status(ending.code if isinstance(ending.code, int) else 1) from None
     assert path is not None
     return Result(path, {} if flags.get("dry_run") else _summary(command, path))
+
+
+def _from_status(status: int) -> TercetError:
+    """Of ranks that ran in other processes."""
+    message = f"The ranks ended with status {status}. Their log says why."
+    if status - 128 in SIGNALS:
+        return StoppedError(message, status - 128)
+    return UserError(message) if status == UserError.status else TercetError(message)
 
 
 @contextmanager
@@ -85,6 +93,8 @@ def _is_rows(value: Any) -> bool:
 def _as_file(rows: Any) -> Path:
     """Named by its content, so that the same rows resume the same run. Only its owner can read it."""
     (folder := cache_folder() / "rows").mkdir(parents=True, exist_ok=True)
+    if hasattr(rows, "iloc"):  # a DataFrame's columns may mix types, and its index is no column
+        rows = json.loads(rows.to_json(orient="records", date_format="iso", double_precision=15))
     suffix = ".parquet" if hasattr(rows, "to_parquet") else ".jsonl"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (file := Path(scratch, f"rows{suffix}")).touch(0o600)
@@ -106,6 +116,5 @@ def _summary(command: str, path: Path) -> dict[str, Any]:
         return read_json(record_of(path))["summary"]
     if command != "run":
         return read_json(path / SUMMARY)
-    files = sorted(path.glob(f"*/{SUMMARY}"))
-    stages = {name: read_json(path / name / SUMMARY) for name in STAGES if path / name / SUMMARY in files}
+    stages = {folder.name: read_json(folder / SUMMARY) for folder in stage_folders(path) if (folder / SUMMARY).exists()}
     return list(stages.values())[-1] | {"stages": stages}

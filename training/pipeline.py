@@ -19,7 +19,7 @@ from tercet.utils.options.flags import OneModelFlags, Settings, TrainFlags
 from tercet.utils.options.launch import relaunched
 from tercet.utils.options.parser import build, layered, names, resolve, split
 from tercet.utils.options.recipe import Recipe, read_recipe
-from tercet.utils.options.stored import EVALUATION, policy_in, read_run, run_of
+from tercet.utils.options.stored import EVALUATION, note_stages, policy_in, read_run, run_of
 
 F = TypeVar("F", bound=TrainFlags)
 M = TypeVar("M", bound=OneModelFlags)
@@ -71,6 +71,8 @@ def _run(stages: Stages) -> None:
             return
         if loop.retrains(stages.sft):
             _discard_if_all_is_finished(stages)
+    if speaks():
+        note_stages(stages.folder, [flags.stage for flags in stages])
     for flags in stages:
         loop.run(flags, *makers(flags), alone=False, last=flags is list(stages)[-1])
     if stages.rlhf and (stages.rlhf.eval_fraction or stages.rlhf.eval_data_path) and not stages.sft.from_scratch:

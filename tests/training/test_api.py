@@ -2,14 +2,17 @@
 
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import datasets
 import jedi
+import pandas
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 import tercet
+from tercet.utils.options.stored import policy_in
 from tests.support import ROOT, environment, execute, read_rows, same_weights, stage_flags, stop_at
 from tests.training import rewards
 
@@ -106,3 +109,29 @@ def test_in_a_jupyter_kernel(assets, tmp_path):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert [it.get("ename") for it in replies] == [None, None, None, "UserError", None]
+
+
+def test_a_changed_function_is_never_given_an_earlier_result(assets, tmp_path):
+    rows = pandas.DataFrame({"prompt": ["a", "b", "c"], "mixed": [1, "x", None]}).iloc[1:]
+    flags = {"model_name_or_path": assets / "base", "data_path": rows, "output_dir": tmp_path, "max_answer_seq_len": 2}
+    flags["stop_strings"] = ["---", "###"]
+
+    def worth(completions, value, mixed, **columns):
+        assert "__index_level_0__" not in columns and set(mixed) <= {"x", None}
+        return [value] * len(completions)
+
+    tercet.evaluate(reward_function=partial(worth, value=2), **flags)
+    with pytest.raises(tercet.UserError, match="another evaluation"):
+        tercet.evaluate(reward_function=partial(worth, value=7), **flags)
+    found = tercet.evaluate(reward_function=partial(worth, value=7), overwrite=True, **flags)
+    assert found.summary["models"][0]["figures"]["reward"] == 7
+
+
+@pytest.mark.slow
+def test_a_folder_stands_for_the_method_that_was_asked_for_last(assets, tmp_path):
+    flags = {"model_name_or_path": assets / "base", "data_path": assets / "pairs.jsonl", "max_steps": 1}
+    step_3 = {"reward_function": rewards.letter, "max_answer_seq_len": 2}
+    for own, model in ((step_3, "rlhf/actor"), ({"algorithm": "dpo"}, "dpo"), (step_3, "rlhf/actor")):
+        result = tercet.run(output_dir=tmp_path, **flags, **own)
+        assert list(result.summary["stages"]) == ["sft", model.partition("/")[0]]
+        assert policy_in(str(tmp_path)) == str(tmp_path / model)

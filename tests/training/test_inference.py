@@ -1,7 +1,6 @@
 """`tercet generate` and `tercet evaluate`."""
 
 import json
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +11,7 @@ from pytest import approx
 from tercet.training.inference.answer_file import AnswerFile
 from tercet.utils.errors import UserError
 from tests.support import (
+    function,
     on_ranks,
     read_rows,
     save_model,
@@ -22,9 +22,16 @@ from tests.support import (
     write_rows,
 )
 
-LETTER, EVEN = (f"{Path(__file__).with_name('rewards.py')}:{name}" for name in ("letter", "even"))
+LETTER, EVEN = function("letter"), function("even")
 ROWS = [
-    {"id": at, "question": f"How can I do {'it ' * (at % 7)}{at}?", "answer": "THEIRS", "score": at} for at in range(40)
+    {
+        "id": at,
+        "question": f"How can I do {'it ' * (at % 7)}{at}?",
+        "answer": "THEIRS",
+        "score": at,
+        "generated_by": "x",
+    }
+    for at in range(40)
 ]
 
 
@@ -79,8 +86,9 @@ def test_no_other_file_is_replaced(generate, flags, tmp_path):
     with pytest.raises(UserError, match="differ in: --seed"):
         generate(seed=1)
     assert generate(seed=1, overwrite=True) != first
-    (tmp_path / "mine.jsonl").write_text("{}\n")
-    for name, message in {"mine.jsonl": "no record of writing", "rows.jsonl": "is an input"}.items():
+    for name in ("mine.jsonl", "out.jsonl"):
+        (tmp_path / name).write_text("{}\n")
+    for name, message in {"mine.jsonl": "no record", "out.jsonl": "no record", "rows.jsonl": "is an input"}.items():
         with pytest.raises(UserError, match=message):
             generate(name, overwrite=True)
     assert read_rows(tmp_path / "mine.jsonl") == [{}] and read_rows(flags["data_path"]) == ROWS
@@ -95,7 +103,7 @@ def test_the_best_of_n_trains_in_step_1_as_it_is(generate, dump, assets, tmp_pat
     best = [line for line in best if line["generated_text"].strip()]
     tokenizer, rows = (
         transformers.AutoTokenizer.from_pretrained(assets / "sft"),
-        dump(tmp_path / "out.jsonl", model=assets / "sft", max_unusable_fraction=1),
+        dump(tmp_path / "out.jsonl", model=assets / "sft", columns="answer=answer", max_unusable_fraction=1),
     )
     assert {line["generated_stopped"] for line in best} == {True, False}
     for line, row in zip(best, rows, strict=True):
@@ -139,6 +147,16 @@ def test_evaluate_gives_step_3s_verdict(train, assets, tmp_path):
         tercet("evaluate", model_name_or_path=run, **flags)
     with pytest.raises(UserError, match="not an evaluation's"):
         tercet("evaluate", model_name_or_path=run, **flags | {"output_dir": run, "overwrite": True})
+
+
+def test_evaluate_under_a_recipe_takes_its_held_out_prompts_but_not_its_end_token(assets, tmp_path):
+    recipe = {"data_path": assets / "pairs.jsonl", "add_eot_token": True, "eot_token": "<|x|>", "max_answer_seq_len": 2}
+    (file := tmp_path / "recipe.yaml").write_text("".join(f"{name}: {it}\n" for name, it in recipe.items()))
+    flags = {"model_name_or_path": assets / "base", "reward_function": LETTER}
+    found = summary(tercet("evaluate", config=file, output_dir=tmp_path / "a", **flags))
+    assert found["prompts"] < 10 and found["identity"][1]["end token"] == "<|endoftext|>"
+    rows = {"eval_data_path": write_rows(tmp_path / "few.jsonl", ROWS[:3]), "max_answer_seq_len": 2}
+    assert summary(tercet("evaluate", output_dir=tmp_path / "b", **flags, **rows))["prompts"] == 3
 
 
 def test_evaluate_takes_models_with_other_tokenizers(flags, assets, tmp_path):

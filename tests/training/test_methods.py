@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from tercet.utils.generation.draw import Rule
 from tercet.utils.stats import wilson_interval
 from tests.support import (
     CHATML,
+    function,
     metrics,
     read_rows,
     real_data,
@@ -31,19 +31,6 @@ from tests.support import (
     words,
     write_rows,
 )
-
-
-def function(name):
-    return f"{Path(__file__).with_name('rewards.py')}:{name}"
-
-
-@pytest.fixture
-def optimise(train):
-    def run(reward, name="out", **flags):
-        rewarded = {"critic_model_name_or_path": None, "reward_function": reward and function(reward)}
-        return train("rlhf", name, **rewarded | flags)
-
-    return run
 
 
 @pytest.fixture
@@ -92,6 +79,11 @@ def test_cut_answers_can_be_left_out(optimise, updates):
         assert targets.scored == [at for at, it in enumerate(experience.rollout.own) if it.stopped]
 
 
+def test_a_run_that_masks_most_answers_says_so(optimise):
+    folder = optimise("letter", algorithm="dapo", max_answer_seq_len=1, max_steps=1, eval_fraction=0)
+    assert "left out of the loss" in " ".join(summary(folder)["warnings"])
+
+
 def test_the_critic_learns_plain_returns_unless_lambda_is_given(optimise, updates):
     flags = {"kl_coef": 0, "max_steps": 1, "eval_fraction": 0}
     optimise("letter", **flags), optimise("letter", "given", lam=0.95, **flags)
@@ -125,7 +117,8 @@ def test_default_rates_follow_the_width():
 
 @pytest.mark.slow
 def test_a_checkable_task_gets_greedy_accuracy_and_pass_at_k(optimise):
-    folder = optimise("even", algorithm="grpo", eval_fraction=0.4, eval_num_generations=3, max_steps=1)
+    both = {"reward_function": ["tercet.rewards:think_format", function("even")], "algorithm": "grpo"}
+    folder = optimise(None, eval_fraction=0.4, eval_num_generations=3, max_steps=1, **both)
     found, outcomes = summary(folder), [pair["after"] for pair in read_rows(folder / "comparison.jsonl")]
     after, verdict = found["after"], found["verdict"]
     assert after["answers"] == 3 * len(outcomes) and after["avg_at_k"] == approx(after["reward"])
@@ -223,6 +216,8 @@ def test_a_student_takes_the_teachers_template_and_end_token(optimise, tmp_path)
         ("<think>It is 4", "4", 0),
         ("It is 12.", r"Add them, which gives $\boxed{12}$.", 1),
         ("It is 12.", None, None),
+        ("It is 0.", 0, 1),
+        ("It is $\\boxed{18}$\n#### Check\nYes.", 18, 1),
     ],
 )
 def test_the_maths_check(answer, solution, expected):
@@ -236,9 +231,10 @@ def test_the_format_check():
         "<think>a</think>\n",
         "b",
         "<think>a</think>b</think>c",
+        "<think></think>x",
         "a" * 10**5,
     ]
-    assert rewards.think_format([[{"content": text}] for text in texts]) == [1, 1, 0, 0, 0, 0]
+    assert rewards.think_format([[{"content": text}] for text in texts]) == [1, 1, 0, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from tercet.utils.generation.cached_attention import Decode
 from tercet.utils.options.recipe import BUNDLED
 from tests.families import save, small_config
 from tests.support import (
+    function,
     metrics,
     read_rows,
     same_weights,
@@ -26,18 +26,6 @@ from tests.support import (
     weights,
     write_rows,
 )
-
-
-def function(name):
-    return f"{Path(__file__).with_name('rewards.py')}:{name}"
-
-
-@pytest.fixture
-def optimise(train):
-    def run(reward, name="out", **flags):
-        return train("rlhf", name, **{"critic_model_name_or_path": None, "reward_function": function(reward)} | flags)
-
-    return run
 
 
 def test_what_a_run_leaves(train, assets):

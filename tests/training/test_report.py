@@ -14,9 +14,7 @@ def test_a_runs_report_says_what_it_was_and_compares_with_the_supplied_model(ass
     folder = tercet("run", output_dir=tmp_path / "out", max_steps=2, max_answer_seq_len=8, print_loss=True, **flags)
     page, log = (folder / "report.html").read_text(), capsys.readouterr()
     opening = page.partition("<dl>")[2].partition("</dl>")[0]
-    assert all(
-        str(it) in opening for it in (assets / "base", "pairs.jsonl", "→ PPO", f"tercet chat --path {folder}")
-    )
+    assert all(str(it) in opening for it in (assets / "base", "pairs.jsonl", "→ PPO", f"tercet chat --path {folder}"))
     assert "<th>as supplied</th><th>before step 3</th><th>after step 3</th>" in page
     against = summary(folder / "evaluation")
     assert (

@@ -1,7 +1,10 @@
 """Answers of several turns, with tools and environments."""
 
 import itertools
+import json
+import sys
 import textwrap
+import time
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +15,7 @@ from pytest import approx
 from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags
 from tercet.training.step3_rlhf_finetuning.tools.episodes import Episode
 from tercet.training.step3_rlhf_finetuning.tools.toolbox import Toolbox
+from tercet.training.step3_rlhf_finetuning.user_code import start
 from tercet.utils.data.conversation import Conversation
 from tercet.utils.data.records import Record
 from tercet.utils.errors import StoppedError, UserError
@@ -20,7 +24,18 @@ from tercet.utils.generation.decoder import Decoder
 from tercet.utils.generation.draw import Answer, Request
 from tercet.utils.tokens.contract import settle_contract
 from tercet.utils.tokens.templates import turn
-from tests.support import metrics, on_ranks, read_rows, same_weights, stop_at, summary, tercet, words, write_rows
+from tests.support import (
+    execute,
+    metrics,
+    on_ranks,
+    read_rows,
+    same_weights,
+    stop_at,
+    summary,
+    tercet,
+    words,
+    write_rows,
+)
 from tests.training import tools
 
 DOCSTRING = '    """Looks.\n\n    Args:\n        key: What.\n    """\n'
@@ -161,6 +176,7 @@ CALL = '{"name": "look", "arguments": {"key": "a"}}'
         ("raise KeyError('gone')", "", CALL, "gone"),
         ("sys.exit(3)", "", CALL, "sys.exit(3)"),
         ("sys.exit(3)", "async ", CALL, "sys.exit(3)"),
+        ("raise asyncio.CancelledError", "async ", CALL, "CancelledError"),
         ("next(iter(()))", "", CALL, "StopIteration"),
         ("time.sleep(60)", "", CALL, "No result within 0.3 seconds"),
         ("await asyncio.sleep(60)", "async ", CALL, "No result within 0.3 seconds"),
@@ -174,6 +190,36 @@ def test_a_failure_is_a_result_that_the_model_sees(base, tool, body, prefix, cal
     played = Played(base, tool(body, prefix), tool_timeout=0.3)
     for count in (1, 2):
         assert error in played.says(call) and len(played.episode.use.errors) == played.episode.use.calls == count
+
+
+def test_json_that_is_no_call_is_an_answer(base, tool):
+    played = Played(base, tool("return 1"))
+    assert played.says('{"name": "Alice", "age": 3}') == "" and played.episode.stopped
+
+
+@pytest.mark.parametrize(("seconds", "reward"), [(0.4, 1), (5, None)])
+def test_an_environment_outlives_a_call_that_timed_out(base, seconds, reward):
+    flags = AnswerFlags(data_path=("unread",), environment=SHELF["environment"], tool_timeout=0.3)
+    toolbox = Toolbox(flags, settle_contract(str(base), flags))
+    (desk,) = toolbox.desks(rows := [Record("row 1", {"wanted": "a"}, Conversation())])
+    look = desk.environment.look
+    desk.environment.look = lambda key: time.sleep(seconds) or look(key)
+    assert toolbox.call(desk, [json.loads(CALL)]).result()[0].failed
+    assert start(toolbox.get_reward([desk.environment])).result() == [reward]
+    assert (toolbox.desks(rows) == [desk]) == (reward is not None)
+
+
+@pytest.mark.slow
+def test_a_stop_during_a_slow_call_on_one_rank_saves_on_all(caller, tool, tmp_path):
+    body = f"""
+        if os.environ["RANK"] == "1" and os.path.exists({str(tmp_path / "out/metrics.jsonl")!r}):
+            os.kill(os.getpid(), 15)
+            time.sleep(25)
+        return key
+    """
+    flags = caller | {"tools": tool(body, before="import os"), "num_gpus": 2, "output_dir": tmp_path / "out"}
+    log = execute(sys.executable, "-m", "tercet.training.cli", *words("rlhf", **flags), status=128 + 15)
+    assert "Stopped in A tool" in log and (tmp_path / "out/checkpoints/step-1").exists()
 
 
 def test_a_result_stays_text_within_its_limit(base, tool):
@@ -195,10 +241,12 @@ def test_a_turn_that_a_stop_string_ended_is_closed_by_the_template(base, tool):
 
 @pytest.mark.slow
 def test_mistakes_are_named_before_weights_load(run, tmp_path):
-    (file := tmp_path / "bad.py").write_text("def look(key):\n    pass\nclass Bare:\n    pass\n")
+    wordy = "class Wordy:\n    reset = get_reward = lambda self, **_: 'word ' * 999\n"
+    (file := tmp_path / "bad.py").write_text("def look(key):\n    pass\nclass Bare:\n    pass\n" + wordy)
     cases = {
         "needs type hints": {"tools": f"{file}:look"},
         "no reset method": {"environment": f"{file}:Bare"},
+        "with the environment's text": SHELF | {"environment": f"{file}:Wordy"},
         "same name": {"environment": SHELF["environment"]},
         "reset failed on .*line 1": SHELF | {"data_path": write_rows(tmp_path / "x.jsonl", [{"prompt": "a"}])},
     }

@@ -14,10 +14,13 @@ from tercet.utils.options.stored import read_own, record_of
 class AnswerFile:
     def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
         self.path, self._partial, self._record = path, path.with_name(f"{path.name}.partial"), record_of(path)
-        earlier, identity = read_own(self._record, ["identity", "bytes", "summary"]), json.loads(json.dumps(identity))
-        held = [file for file in (path, self._partial) if os.path.lexists(file)]
-        if held and not earlier:
-            raise UserError(f"{held[0]} exists, and Tercet has no record of writing it. Choose another --output_path.")
+        earlier = read_own(self._record, ["identity", "bytes", "finished_sizes", "summary"])
+        identity, held = json.loads(json.dumps(identity)), [it for it in (path, self._partial) if os.path.lexists(it)]
+        sizes = [path.lstat().st_size] if path in held else []
+        if held and not (earlier and {*sizes} <= {*earlier["finished_sizes"]}):
+            raise UserError(
+                f"{held[0]} exists, and Tercet has no record of writing it so. Choose another --output_path."
+            )
         changed = [name for name, value in identity.items() if held and earlier["identity"].get(name) != value]
         if changed and not overwrite:
             raise UserError(
@@ -27,11 +30,12 @@ class AnswerFile:
         self.is_finished = held == [path] and not overwrite
         resumes = self._partial in held and not changed and self._partial.stat().st_size >= earlier["bytes"]
         self._state = earlier if resumes or self.is_finished else {"identity": identity, "bytes": 0, "summary": {}}
+        self._state["finished_sizes"] = sizes
         if not self.is_finished:
-            path.unlink(missing_ok=True)
-            write_json(self._record, self._state)
+            write_json(self._record, earlier if held else self._state)  # a file never stands without a record
             with self._partial.open("ab") as stream:
                 stream.truncate(self._state["bytes"])
+            write_json(self._record, self._state)
 
     @property
     def summary(self) -> dict[str, float]:
@@ -51,4 +55,6 @@ class AnswerFile:
         write_json(self._record, self._state)
 
     def finish(self) -> None:
+        self._state["finished_sizes"].append(self._state["bytes"])
+        write_json(self._record, self._state)
         self._partial.replace(self.path)

@@ -38,7 +38,10 @@ def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
         models[0].scorers.require_reward()
         _level(models, flags)
         identity = json.loads(json.dumps([run, *(model.identity for model in models)]))
-        if not distributed.on_first_rank(lambda: _is_done(folder, identity, flags.overwrite)):
+        done = distributed.on_first_rank(lambda: _is_done(folder, identity, flags.overwrite))
+        if done and (run is not None or not flags.overwrite):
+            say(f"{folder} already holds this evaluation.")
+        else:
             measured = [_measure(model, flags) for model in models]
             summary = _summary(flags, measured, models[0].scorers.doubts()) | {"identity": identity, "run": run}
             distributed.on_first_rank(lambda: _write(folder, summary, measured))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags, ExamFlags
 from tercet.utils.errors import UserError
-from tercet.utils.options.flags import Fraction, Neutral, NonNegative, Positive, Share, ZeroStage
+from tercet.utils.options.flags import Fraction, Neutral, NonNegative, Positive, Settings, Share, SplitFlags, ZeroStage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,12 @@ class EvaluateFlags(InferenceFlags, ExamFlags):
     eval_data_path: Neutral[tuple[str, ...]] = ()
     """The rows to take in place of --data_path, as under a training recipe."""
     eval_fraction: Neutral[Fraction[float]] = 0.0
-    """Take only the prompts that training holds out at this share. Default: all."""
+    """Take only the prompts that training holds out at this share. Default: all, or under --config, training's."""
+
+    @classmethod
+    def implied(cls, settings: Settings) -> Settings:
+        found = {"data_path": settings["eval_data_path"]} if "eval_data_path" in settings else {}
+        return found | ({"eval_fraction": [str(SplitFlags.eval_fraction)]} if "config" in settings else {})
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """`tercet generate`: answers in bulk. Only one chunk of them is ever in memory."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,7 +20,7 @@ from tercet.training.inference.flags import GenerateFlags
 from tercet.training.step3_rlhf_finetuning.rewards import Scores
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, Trajectory
 from tercet.utils import distributed
-from tercet.utils.data.columns import GENERATED
+from tercet.utils.data.columns import GENERATED, GENERATED_ROLES
 from tercet.utils.data.splits import load_whole
 from tercet.utils.errors import UserError
 from tercet.utils.generation.draw import ALL
@@ -30,6 +31,7 @@ from tercet.utils.run.metrics import finite
 
 BATCHES_IN_A_CHUNK = 8  # so that waiting for a chunk's longest answers costs little
 STREAM = 0
+WRITTEN = re.compile(f"{GENERATED}({'|'.join(GENERATED_ROLES)}|text|tokens|rejected_reward|reward(/.*)?)")
 
 Line = dict[str, Any]
 
@@ -87,7 +89,8 @@ def _show_share(show: Callable[[int, str], None], first: int, last: int, share: 
 def _lines(rollout: Rollout, scores: Scores, answerer: Answerer) -> list[Line]:
     def line(place: int, it: Trajectory) -> Line:
         asked, toolbox = it.record.asked, answerer.scorers.toolbox
-        own = {name: value for name, value in it.record.columns.items() if not name.startswith(GENERATED)}
+        # If the row is an earlier answer, nothing of that may stay beside this one.
+        own = {name: value for name, value in it.record.columns.items() if not WRITTEN.fullmatch(name)}
         found = own | {
             "generated_text": it.text,
             "generated_stopped": it.stopped,

@@ -17,6 +17,7 @@ from tercet.utils.engine.runner import Runner
 from tercet.utils.errors import UserError
 from tercet.utils.log import printable, say, warn
 from tercet.utils.options.flags import ModelOptions
+from tercet.utils.run.metrics import finite
 from tercet.utils.stats import wins
 from tercet.utils.tokens.templates import turn
 
@@ -85,7 +86,7 @@ def _score_files(scorer: RewardModel, flags: ScoreFlags) -> None:
                 cuts += cut
             found = {"row": record.place} | found
             own = {f"row_{name}" if name in found else name: value for name, value in record.columns.items()}
-            print(json.dumps(found | own, default=str))
+            print(json.dumps(finite(found | own), default=str))
     if cuts:
         warn(f'{cuts} rows were cut to the model\'s {scorer.limit} tokens. Their lines have "cut": true.')
     if margins:

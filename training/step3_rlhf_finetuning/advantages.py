@@ -111,7 +111,8 @@ def _from_groups(
     """Costs stay out of the estimator, which might blow them up in a group whose rewards are tied."""
     rollout, log_ratios = experience.rollout, experience.log_ratios
     costs = rollout.pooled(penalties + kl * np.array([log_ratio.sum() for log_ratio in log_ratios]))
-    groups, costs = (np.where(np.isnan(scores), np.nan, it).reshape(-1, rollout.group_size) for it in (scores, costs))
+    size = rollout.group_size if rollout.group_size > 1 else len(rollout)  # under a teacher alone, all are one group
+    groups, costs = (np.where(np.isnan(scores), np.nan, it).reshape(-1, size) for it in (scores, costs))
     if flags.method.estimator == "leave_one_out":
         relative = estimators.leave_one_out(groups)
     else:

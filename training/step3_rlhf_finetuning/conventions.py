@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,8 @@ def _batch(
     if "solution" in parameters and "solution" not in names:
         arguments["solution"] = [None if (it := reference(record)) is None else str(it) for record in records]
     # Prompts and completions are messages where the data has messages, there are tools, or the function says so.
-    typed = "completions" in parameters and "dict" in str(parameters["completions"].annotation).lower()
+    annotation = str(parameters["completions"].annotation).lower() if "completions" in parameters else ""
+    typed = "dict" in annotation and not re.search(r"\[str[\] ]|union", annotation)
     listed = [
         typed or it.use or it.record.conversation.listed or len(it.record.conversation.prompt) > 1 for it in cases
     ]

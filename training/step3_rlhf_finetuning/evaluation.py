@@ -42,8 +42,9 @@ class Evaluations:
         if self.best["step"] != step:
             rewards = np.array([outcome["reward"] for outcome in final.outcomes])
             lead = verdict.contest(np.array(self.best_rewards or rewards) - rewards, max(len(self.evaluated) - 1, 1))
-            found["text"].append(verdict.advice(self.best, lead, final.sound))
-        return found
+            found["advised"], reason = verdict.advice(self.best, lead, final.sound)
+            found["text"].append(reason)
+        return {"advised": "actor"} | found
 
     def write_comparison(self, final: Evaluation, file: Path) -> None:
         pairs = zip(self.start.outcomes, final.outcomes, strict=True)

@@ -42,7 +42,7 @@ class Exam:
                 share = _means(_right(marks), size)
                 columns |= {"avg_at_k": share, "pass_at_k": np.ceil(share)}
                 greedy = self.rollouts(self.prompts, 1, STREAM, temperature=0)
-                marks = self.rewards(greedy, progress).values[check]
+                marks = self.rewards.marks(greedy, progress, check)
                 for outcome, other in zip(outcomes, _outcomes(greedy), strict=True):
                     outcome |= {"greedy_answer": other["answer"], "k": size}
             columns["greedy_accuracy"] = _right(marks)

@@ -97,6 +97,11 @@ def symptoms(now: Mapping[str, float], start: Mapping[str, float], kl_limit: flo
             "Rewards are saturated: all answers get nearly the same score, so there is little to learn from. "
             "Use a reward that tells them apart, or stop here."
         )
+    if enough and now.get("masked", 0) > 0.5:
+        found["masked"] = (
+            f"{now['masked']:.0%} of answers never stopped, and are left out of the loss. Raise --max_answer_seq_len, "
+            "or pass --mask_truncated_completions false --missing_eos_penalty 1."
+        )
     if enough and now.get("tool_errors", 0) > now.get("tool_calls", 0) / 2:
         found["tools"] = (
             f"{now['tool_errors'] / now['tool_calls']:.0%} of tool calls fail. rollouts.jsonl has their results. If "

@@ -31,4 +31,6 @@ def load_prompts(
     if answer is None:  # reaching the limit is penalised, so it lies well beyond the data's own answers
         usual = np.percentile((splits.train or splits.held_out).values("answer_tokens"), 95)
         answer = min(max(math.ceil(1.5 * usual / 64) * 64, SHORTEST_DEFAULT), positions - longest)
+    if toolbox:
+        toolbox.prompt_limit = prompt or positions - answer
     return splits, min(prompt or longest, positions - answer), answer

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
-from tercet.utils.objectives.advantages import Scores, tied
+from tercet.utils.objectives.advantages import tied
+
+Values = NDArray[np.float64]
 
 
 def with_mixed_groups(
-    rollout: Rollout, rewards: Scores, more: Callable[[int, int], tuple[Rollout, Scores]], rounds: int
-) -> tuple[Rollout, Scores, int]:
+    rollout: Rollout, rewards: Values, more: Callable[[int, int], tuple[Rollout, Values]], rounds: int
+) -> tuple[Rollout, Values, int]:
     """At most as many groups, their rewards, and how many were sampled. `more` takes a round and a number of prompts.
 
     Rewards are by place, as everywhere. If no group is mixed, the first ones stay.

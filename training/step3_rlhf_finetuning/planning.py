@@ -7,7 +7,7 @@ from functools import partial
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
-from tercet.training.step3_rlhf_finetuning.teacher import in_teachers_format, teacher_role, teachers_contract
+from tercet.training.step3_rlhf_finetuning.teacher import Teacher
 from tercet.utils.data.encoding import Encoding
 from tercet.utils.data.rows import Blocks
 from tercet.utils.data.sources import open_source
@@ -73,14 +73,13 @@ def _policies(flags: RLHFFlags, inspect: Callable[[str], ModelSpec]) -> tuple[RL
     spec = inspect(flags.actor_model_name_or_path)
     spec.require_causal("the actor")
     flags = flags.for_width(spec.width, "actor_")
-    if teacher := inspect(flags.teacher_model_name_or_path) if flags.teacher_model_name_or_path else None:
-        taught = teachers_contract(teacher, flags)
-        flags = in_teachers_format(flags, spec, taught)
+    teacher = Teacher(inspect(path), flags) if (path := flags.teacher_model_name_or_path) else None
+    flags = teacher.flags_for(spec, flags) if teacher else flags
     contract = settle_contract(spec.path, flags, flags.objective)
     actor = Role(spec, Policy, "language", contract, flags.model_options("actor_"), choose_dtype(flags))
     roles = {"actor": actor, **reference_roles(actor, flags.offload_reference_model)}
     if teacher:
-        roles["teacher"] = teacher_role(teacher, taught, actor, flags.offload_reference_model)
+        roles["teacher"] = teacher.role_beside(actor, flags.offload_reference_model)
     if flags.method.has_critic:
         critic = inspect(flags.critic_model_name_or_path or flags.actor_model_name_or_path)
         flags = flags.for_width(critic.width, "critic_")

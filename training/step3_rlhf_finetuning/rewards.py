@@ -64,6 +64,13 @@ class Rewards:
             scores.metrics |= {"unscored": int(unscored.sum())} if unscored.any() else {}
         return scores
 
+    def marks(self, rollout: Rollout, progress: TrainerState, name: str) -> NDArray[np.float64]:
+        """One function's scores."""
+        function, scores = self.scorers.by_name[name], Scores()
+        assert isinstance(function, RewardFunction)
+        _add_functions(scores, {name: function}, rollout, progress)
+        return scores.values[name]
+
     def _add_teacher(self, scores: Scores, rollout: Rollout, held_out: bool) -> None:
         """Held-out answers may have been sampled at another temperature."""
         own = self.runners["actor"].map_own(rollout.rows) if held_out else [it.log_probs for it in rollout.own]

@@ -62,8 +62,9 @@ class Scorers:
 
     @property
     def check(self) -> str | None:
-        """The first reward that is code. If it only ever says right or wrong, the task is checkable."""
-        return next((name for name in self.weights if isinstance(self.by_name[name], RewardFunction)), None)
+        """The reward that may say what is right: an environment's, or else the first function not about format."""
+        names = [name for name in self.weights if isinstance(self.by_name[name], RewardFunction)]
+        return min(names, key=lambda name: (name in self._code, "format" in name.lower()), default=None)
 
     @property
     def identity(self) -> dict[str, object]:
@@ -80,7 +81,10 @@ class Scorers:
         """Run all users' code but the tools once."""
         answer = str(reference(record) or "An answer.")
         ids = self.contract.tokenizer.encode(answer, add_special_tokens=False)
-        use = ToolUse(self.toolbox.desks([record])[0].environment) if self.toolbox else None
+        use = None
+        if self.toolbox:
+            (desk,) = self.toolbox.desks([record])
+            record, use = self.toolbox.observed(record, desk.observation)[0], ToolUse(desk.environment)
         for scorer in self.by_name.values():
             if isinstance(scorer, RewardFunction):
                 scorer.try_on(Case(record, [turn("assistant", answer)], ids, use))

@@ -85,13 +85,16 @@ class Reinforcement(Task):
         with self.clock.phase("score"):
             standard = self.reward_scale(rewards, flags.clip_reward)
             experience = self._experience(rollout, scores, knows_old=not self.updates.is_single(len(rollout), number))
-            targets = estimate(experience, standard * bool(self.plan.scorers.weights), self.price.kl_coef, flags)
+            rewarded = standard if self.plan.scorers.weights else np.zeros_like(standard)  # a teacher's is only shown
+            targets = estimate(experience, rewarded, self.price.kl_coef, flags)
         with self.clock.phase("train"):
             metrics |= self.updates(experience, targets, number)
             if flags.enable_ema and targets.scored:
                 self.weight_copies["ema"].follow(flags.ema_decay)
 
         metrics |= {"kl": _kl(experience) if flags.kl_coef else math.nan, "kl_coef": self.price.kl_coef}
+        if flags.mask_truncated_completions:
+            metrics["masked"] = 1 - len(targets.scored) / len(rollout)
         metrics["reward_spread"] = float(standard[targets.scored].std()) if targets.scored else math.nan
         self.price.adapt(metrics["kl"], len(rollout), flags)
         self.health.watch(number, metrics, None, self.plan)

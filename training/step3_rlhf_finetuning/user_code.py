@@ -5,6 +5,7 @@ import asyncio
 import hashlib
 import importlib.util
 import inspect
+import json
 import re
 import site
 import sys
@@ -13,7 +14,7 @@ import zlib
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,13 +48,14 @@ class Code:
 
 
 def start(work: Awaitable[T]) -> Future[T]:
-    async def awaited() -> T:
-        try:
-            return await work
-        except SystemExit as error:  # it would end the loop
-            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+    return asyncio.run_coroutine_threadsafe(without_exit(work), _event_loop())
 
-    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
+
+async def without_exit(work: Awaitable[T]) -> T:
+    try:
+        return await work
+    except SystemExit as error:  # it would end the loop
+        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
 @cache
@@ -65,12 +67,14 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _source(target: Any) -> str:
-    """As far as Python has kept it."""
-    target = getattr(target, "func", target)
+    """As far as Python has kept it, with those of a partial's arguments that are plain values."""
+    if isinstance(target, partial):
+        return _source(target.func) + json.dumps([target.args, target.keywords], default=lambda _: "", skipkeys=True)
     for described in (target, type(target), type(target).__call__):
         with suppress(OSError, TypeError):
             return inspect.getsource(described)
-    return ""
+    code = getattr(target, "__code__", None)
+    return repr((code.co_code, code.co_names, [it for it in code.co_consts if not inspect.iscode(it)])) if code else ""
 
 
 def _module(name: str, entry: str) -> Any:

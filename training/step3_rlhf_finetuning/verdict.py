@@ -116,14 +116,15 @@ def _change_in_words(found: Mapping[str, Any]) -> str:
     return f"{after['name']} went from {rate_in_words(before)} to {rate_in_words(after)}: {points}."
 
 
-def advice(best: Mapping[str, float], lead: Contest | None, final_is_sound: bool) -> str:
-    """Which to use, where an earlier policy is the best. `lead` is its contest with the final one."""
+def advice(best: Mapping[str, float], lead: Contest | None, final_is_sound: bool) -> tuple[str, str]:
+    """Which to use and why, where an earlier policy is the best. `lead` is its contest with the final one."""
     which = f"the policy of step {best['step']}" if best["step"] else "the starting policy"
     if not final_is_sound:
-        return f"Use actor_best/: {which} is the best before it went wrong ({best['reward']:.3g})."
+        return "actor_best", f"Use actor_best/: {which} is the best before it went wrong ({best['reward']:.3g})."
     if lead and lead["finding"] == "better":
-        return f"Use actor_best/: against the final policy, {which} {_tally(lead)}."
-    return f"Use actor/. The best held-out reward was {best['reward']:.3g}, of {which}, but its lead is within noise."
+        return "actor_best", f"Use actor_best/: against the final policy, {which} {_tally(lead)}."
+    lead_is_noise = f"The best held-out reward was {best['reward']:.3g}, of {which}, but its lead is within noise."
+    return "actor", f"Use actor/. {lead_is_noise}"
 
 
 def _tally(found: Contest) -> str:

@@ -18,7 +18,7 @@ Reader = Callable[[list[int], list[int]], tuple[str, list[Any]]]
 """From a turn's ids and those before it, to its text and calls. A call that cannot be read is None."""
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_LINE = re.compile(r'^[ \t]*(\{\s*"name".*)$', re.MULTILINE)  # as Tercet writes a call where a template cannot
+_LINE = re.compile(r'^[ \t]*(\{\s*"name".*"arguments".*)$', re.MULTILINE)  # Tercet's own form
 UNREADABLE = "unreadable"  # stands for the name in such a call
 
 

@@ -113,7 +113,9 @@ class ChatEncoder:
         escape, hide = self.control.escape, self.control.hide_think_tags
         name, call_id = escape(str(message.get("name", ""))), escape(str(message.get("tool_call_id", "")))
         if message["role"] != "assistant":
-            return Line(message["role"], hide(escape(message["content"])), name=name, call_id=call_id)
+            return Line(
+                message["role"], hide(escape(message["content"], message["role"] == "tool")), name=name, call_id=call_id
+            )
         text, reasoning, thought = self._reasoned(message)
         calls = tuple(
             Call(

@@ -112,7 +112,7 @@ class Casting:
 
     def settle(self) -> Layout:
         generated = {role: [GENERATED + role] for role in GENERATED_ROLES if GENERATED + role in self.free}
-        if generated.keys() & {"messages", "chosen"} and not self._named("answer", "answers", "chosen", "text"):
+        if generated.keys() & {"messages", "chosen"}:
             self.layout, self.roles, self.free = Layout(self.columns, generated), generated, []
             return self.layout
         if "text" not in self.roles:

@@ -11,6 +11,8 @@ from tercet.utils.errors import UserError, first_line
 from tercet.utils.files import read_json
 from tercet.utils.models.loading import Head, load_model, save_model
 from tercet.utils.models.lora import load_adapter
+from tercet.utils.models.portable import suit_config, suit_tokenizer
+from tercet.utils.models.readme import write_readmes
 from tercet.utils.models.spec import ModelSpec, inspect_model
 from tercet.utils.storage import hub
 from tercet.utils.tokens.contract import CARD
@@ -29,6 +31,7 @@ def merge_adapter(adapter: Path, folder: Path, trust_remote_code: bool) -> None:
         base = _base(adapter, settings.get("base_model_name_or_path"), Path(scratch), trust_remote_code)
         words = adapter if (adapter / "tokenizer_config.json").is_file() else base.folder
         tokenizer = load_hf_tokenizer(str(words), trust_remote_code=trust_remote_code)
+        start = read_json(base.folder / "config.json")
         torch.manual_seed(0)
         model = load_model(base, head, base.config.dtype or torch.float32, None)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
@@ -40,9 +43,13 @@ def merge_adapter(adapter: Path, folder: Path, trust_remote_code: bool) -> None:
     if head == "score":
         model.config.pad_token_id = tokenizer.pad_token_id
     save_model(model, folder)
+    suit_config(folder, start)
     tokenizer.save_pretrained(folder)
+    suit_tokenizer(folder)
     if (adapter / CARD).is_file():
         shutil.copyfile(adapter / CARD, folder / CARD)
+        if "training" in read_json(folder / CARD):
+            write_readmes(folder, {})
 
 
 def _base(adapter: Path, named: str | None, scratch: Path, trust_remote_code: bool) -> ModelSpec:

@@ -18,6 +18,7 @@ from tercet.utils.generation.plain import sample_plainly
 from tercet.utils.generation.schedule import Schedule
 from tercet.utils.log import warn
 from tercet.utils.models.networks import Policy
+from tercet.utils.models.spec import positions_of
 
 MEANS = SHARING, FUSING, GRAPHS = "shared prompts", "compiled layers", "CUDA graphs"
 _IDLE = Request(np.zeros(1, dtype=np.int64), limit=1, seed=0)
@@ -107,6 +108,10 @@ class Sampler:
 
     def _sample_plainly(self, policy: Policy, requests: Sequence[Request]) -> list[Answer]:
         count = distributed.largest(len(requests)) if policy.sharded else len(requests)
-        size = self.plain_rows if policy.can.pads_prompts else 1
+        # All rows of a batch decode as far as the highest limit, which in later turns may pass the model's positions.
+        reach = max((len(it.prompt) for it in requests), default=0) + max((it.limit for it in requests), default=0)
+        uneven = int(reach > (positions_of(policy.model.config) or reach))
+        uneven = distributed.largest(uneven) if policy.sharded else uneven
+        size = self.plain_rows if policy.can.pads_prompts and not uneven else 1
         rounds = (requests[start : start + size] for start in range(0, count, size))
         return [answer for part in rounds for answer in sample_plainly(policy, part or [_IDLE], self.rule)[: len(part)]]

@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationConfig
 
 from tercet.utils import __version__
-from tercet.utils.files import write_json
+from tercet.utils.files import read_json, write_json
 from tercet.utils.models.alignment import trim
 from tercet.utils.models.loading import save_model
 from tercet.utils.models.networks import Network, Scorer
@@ -66,7 +66,7 @@ def write_model(
         for config in (model.config, model.config.get_text_config()):
             config.eos_token_id = contract.end_id
     save_model(model, folder)
-    suit_config(folder, start.folder)
+    suit_config(folder, read_json(start.folder / "config.json"))
     for place in (folder, folder / "adapter") if network.adapter else (folder,):
         tokenizer.save_pretrained(place)
         suit_tokenizer(place)

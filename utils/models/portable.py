@@ -16,14 +16,17 @@ def suit_tokenizer(folder: Path) -> None:
     write_json(file, settings)
 
 
-def suit_config(folder: Path, start: Path) -> None:
+def suit_config(folder: Path, start: dict[str, Any]) -> None:
     """transformers 4 passes over `rope_parameters`, and would silently take other rotary frequencies."""
-    write_json(
-        folder / "config.json", _with_rotary(read_json(folder / "config.json"), read_json(start / "config.json"))
-    )
+    write_json(folder / "config.json", _with_rotary(read_json(folder / "config.json"), start))
 
 
 def _with_rotary(config: dict[str, Any], start: dict[str, Any]) -> dict[str, Any]:
+    """Under the starting model's own names, or if transformers 5 saved that, the usual ones."""
     if "text_config" in config:
         return config | {"text_config": _with_rotary(config["text_config"], start.get("text_config", {}))}
-    return {name: value for name, value in start.items() if re.search("rope|rotary", name)} | config
+    own = {name: value for name, value in start.items() if re.search("rope|rotary", name)}
+    if "rope_theta" in (rope := own.get("rope_parameters") or {}):
+        usual = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        own = usual | ({"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}) | own
+    return own | config

@@ -45,9 +45,7 @@ class ModelSpec:
 
     @property
     def positions(self) -> int | None:
-        text = self.config.get_text_config()
-        limits = (getattr(text, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
-        return next((limit for limit in limits if limit and limit > 0), None)
+        return positions_of(self.config)
 
     @property
     def width(self) -> int:
@@ -98,11 +96,21 @@ class ModelSpec:
             raise UserError(f"{flag} must be at least 2.")
 
 
+def positions_of(config: Any) -> int | None:
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), None)
+
+
 def inspect_model(path: str, trust_remote_code: bool = False, from_scratch: bool = False) -> ModelSpec:
     folder, commit = hub.folder_of(path), hub.commit_of(path)
     if not (folder / "config.json").is_file():
-        inside = sorted(str(config.parent) for config in folder.glob("*/config.json"))
-        raise UserError(f"{path} holds no config.json." + (f" Did you mean {inside[0]}?" if inside else ""))
+        inside = sorted(
+            str(it.parent) for pattern in ("*", "rlhf/actor") for it in folder.glob(f"{pattern}/config.json")
+        )
+        raise UserError(
+            f"{path} holds no config.json." + (f" Did you mean {' or '.join(inside[:4])}?" if inside else "")
+        )
     if not (commit or from_scratch or any((folder / it).is_file() for it in hub.SAFE_WEIGHTS + hub.PICKLED_WEIGHTS)):
         raise UserError(f"{path} holds no weights. To start from its config alone, pass --from_scratch.")
     try:

@@ -247,7 +247,7 @@ class JobFlags(DataFlags):
         """Each flag that names something to read, with each of its values."""
         given = ((name, value) for name, value in vars(self).items() if value and name.endswith(INPUT_FLAGS))
         entries = [(name, it) for name, value in given for it in (value if isinstance(value, tuple) else [value])]
-        entries = [(name, it) for name, it in entries if name != "chat_template" or "{" not in it]
+        entries = [(name, it) for name, it in entries if name != "chat_template" or not is_jinja(it)]
         return [(name, it.rpartition(":")[0] if name.endswith(CODE_FLAGS) else it) for name, it in entries]
 
 
@@ -479,6 +479,11 @@ class OneModelFlags(TrainFlags):
     """Adapt only linear layers whose name contains this. Default: all but the output head."""
     lora_learning_rate: NonNegative[float] = 2e-4
     """The peak learning rate under LoRA."""
+
+
+def is_jinja(template: str | None) -> bool:
+    """Or else --chat_template names a file."""
+    return "{{" in (template or "") or "{%" in (template or "")
 
 
 def _template_kwargs(text: str | None) -> dict[str, Any]:

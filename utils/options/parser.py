@@ -39,6 +39,8 @@ def gather(
     given = resolve(split(argv), names(kind))
     recipe = read_recipe(" ".join(given["config"])) if "config" in given else Recipe()
     shared = resolve(recipe.shared | recipe.sections.get(kind.section, {}), names(kind), others)
+    if kind.section:  # a model that is not trained keeps the end token that it has
+        shared = {name: values for name, values in shared.items() if name not in ("add_eot_token", "eot_token")}
     if foreign := [name for name in shared if name not in names(kind)]:
         warn(f"Skipping the recipe's {', '.join(foreign)}: {prog} has no such flag.")
     return given, recipe, layered(kind, shared, recipe.sections.get(getattr(kind, "stage", ""), {})) | given
@@ -54,7 +56,7 @@ def split(argv: Sequence[str]) -> Settings:
     settings: Settings = {}
     values = None
     for word in argv:
-        if word.startswith("--"):
+        if re.match(r"--\w", word):
             name, equals, value = word[2:].partition("=")
             values = settings[name.replace("-", "_")] = [value] if equals else []
         elif values is None:

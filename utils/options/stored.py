@@ -1,12 +1,13 @@
 """What a run records of itself, in any format. A stored run keeps its settings, even where a default has changed."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from tercet.utils.errors import UserError
+from tercet.utils.files import write_json
 from tercet.utils.log import say
 from tercet.utils.options.flags import Flags, Stage, TrainFlags
 
@@ -15,6 +16,7 @@ F = TypeVar("F", bound=Flags)
 FORMAT_VERSION = 2  # of run.json and checkpoints
 RUN, SUMMARY, CHECKPOINTS, STATE = "run.json", "summary.json", "checkpoints", "state.json"
 STAGES: tuple[str, ...] = get_args(Stage)
+ASKED = ".stages.json"
 EVALUATION = "evaluation"  # the folder in which `tercet run` compares its result with the model that it was given
 METHODS = {
     **{"sft": "Supervised fine-tuning", "reward": "Reward modelling", "dpo": "Direct preference optimisation"},
@@ -64,13 +66,26 @@ def record_of(answers: Path) -> Path:
     return answers.with_name(f".{answers.name}.json")
 
 
+def stage_folders(folder: Path) -> list[Path]:
+    """A stage's own, or those of `tercet run` in their order. Of DPO and step 3, the one asked for last counts."""
+    asked = read_own(folder / ASKED, ["stages"]).get("stages", STAGES)
+    return [it for it in (folder, *(folder / stage for stage in asked)) if read_run(it)]
+
+
+def note_stages(folder: Path, stages: Sequence[str]) -> None:
+    """Only where the folder also holds the other way to go on from step 1."""
+    if any(read_run(folder / other) for other in {"dpo", "rlhf"} - {*stages}):
+        write_json(folder / ASKED, {"stages": stages})
+
+
 def policy_in(path: str) -> str:
     """Of a run's folder, the policy that its last finished stage advises. Any other path stays as it is."""
     folder = Path(path).expanduser()
-    for stage in () if (folder / "config.json").exists() else (folder, folder / "rlhf", folder / "dpo", folder / "sft"):
+    for stage in () if (folder / "config.json").exists() else reversed(stage_folders(folder)):
         if (summary := read_own(stage / SUMMARY, ("stage", "after"))) and summary["stage"] != "reward":
-            advised = "Use actor_best/" in " ".join(summary.get("verdict", {}).get("text", ()))
-            return str(stage / ("actor_best" if advised else "actor") if summary["stage"] == "rlhf" else stage)
+            advised = summary.get("verdict", {}).get("advised", "actor") if summary["stage"] == "rlhf" else ""
+            say(f"{path} stands for {stage / advised}.")
+            return str(stage / advised)
     return path
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_json, read_lines
-from tercet.utils.options.stored import EVALUATION, STAGES, SUMMARY, read_evaluation, read_run
+from tercet.utils.options.stored import EVALUATION, SUMMARY, read_evaluation, read_run, stage_folders
 from tercet.utils.storage.names import OUTCOMES
 
 
@@ -40,7 +40,7 @@ class Folder:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        runs = [_read(it) for it in (path, *(path / stage for stage in STAGES)) if read_run(it)]
+        runs = list(map(_read, stage_folders(path)))
         place = path / EVALUATION if runs else path
         evaluation = read_evaluation(place)
         if runs and evaluation.get("run") != runs[-1].id:  # it has been trained again since

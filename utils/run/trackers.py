@@ -52,10 +52,12 @@ class Tracker:
             warn(f"{self.name} did not get every step. metrics.jsonl has them all.")
 
     def _feed(self) -> None:
-        attempts = LAST_ATTEMPTS
-        while attempts and (entry := self._waiting.get()):
-            while not self._sent(*entry) and (attempts := attempts - self._closing.is_set()):
-                self._closing.wait(SECONDS_TO_RETRY)
+        entry, attempts = self._waiting.get(), LAST_ATTEMPTS
+        while entry and attempts:
+            if self._sent(*entry):
+                entry = self._waiting.get()
+            elif self._closing.wait(SECONDS_TO_RETRY):
+                attempts -= 1
         if self._tracker:
             with suppress(Exception):
                 self._tracker.finish()

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from tercet.utils.errors import UserError
 from tercet.utils.files import read_json, read_text
 from tercet.utils.log import warn
-from tercet.utils.options.flags import Flags, Objective
+from tercet.utils.options.flags import Flags, Objective, is_jinja
 from tercet.utils.options.stored import began_in_format_1
 from tercet.utils.storage import hub
 from tercet.utils.tokens import templates
@@ -209,8 +209,7 @@ def _built_in(tokenizer: Tokenizer, objective: Objective, end_token: str) -> str
 def _chat_template(tokenizer: Tokenizer, flags: Flags) -> str | None:
     if flags.chat_template is None:
         return tokenizer.get_chat_template() if tokenizer.chat_template else None
-    is_jinja = "{{" in flags.chat_template or "{%" in flags.chat_template
-    return flags.chat_template if is_jinja else read_text(Path(flags.chat_template))
+    return flags.chat_template if is_jinja(flags.chat_template) else read_text(Path(flags.chat_template))
 
 
 def _own_stop_ids(model: str, tokenizer: Tokenizer) -> list[int]:

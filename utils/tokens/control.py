@@ -8,7 +8,7 @@ the escapes are undone, and a copy of the tokenizer that knows only the aliases 
 import json
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -20,15 +20,19 @@ from tercet.utils.tokens.templates import END_THINK, THINK
 from tercet.utils.tokens.tokenizer import Tokenizer
 
 REMEMBERED_STRETCHES = 256
+_TOOL_TAG = re.compile(r"[<\[]\W*tool.*[>\]]", re.IGNORECASE)
 
 
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, end_token: str, ids: Collection[int]) -> None:
+        """`ids` are the control tokens. A tool's result cannot become the tags around calls and results either."""
         self._end = end_token
         self._known: dict[str, list[int]] = {}
-        self._tokens = {id_: token for id_, token in tokenizer.added_tokens_decoder.items() if id_ in ids}
+        added = tokenizer.added_tokens_decoder
+        self._tokens = {id_: token for id_, token in added.items() if id_ in ids or _TOOL_TAG.fullmatch(token.content)}
         self._ids = {token.content: id_ for id_, token in self._tokens.items()}
-        self._spellings = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        self._spellings = _any_of(self._ids)
+        self._in_text = _any_of(spelling for spelling, id_ in self._ids.items() if id_ in ids)
         self._secret = "z" + secrets.token_hex(12)  # letters and digits survive a template's filters
         self._veil = "y" + secrets.token_hex(12)
         self._unknown = tokenizer.unk_token_id
@@ -36,11 +40,12 @@ class ControlTokens:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-    def escape(self, value: Any) -> Any:
+    def escape(self, value: Any, is_result: bool = False) -> Any:
         """Break every control spelling in a string, or anywhere inside lists and objects."""
         if isinstance(value, str):
-            while self._spellings.search(value):  # spellings may overlap
-                value, before = self._spellings.sub(self._broken, value), value
+            spellings = self._spellings if is_result else self._in_text
+            while spellings.search(value):  # spellings may overlap
+                value, before = spellings.sub(self._broken, value), value
                 if value == before:
                     break
             return value
@@ -121,3 +126,7 @@ class ControlTokens:
         )
         vocabulary = backend.get_vocab()
         return backend, {vocabulary[self._alias(id_)]: id_ for id_ in self._tokens}
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

@@ -101,3 +101,12 @@ def test_a_pause_changes_no_token(tmp_path):
         with pytest.raises(ValueError, match="up to 64 tokens"):
             schedule.resume(job, 64)
     assert job.ids[-12:] == sampler.sample(policy, [request])[0].ids.tolist()
+
+
+def test_later_turns_on_the_plain_path_stay_within_the_positions(tmp_path):
+    policy = checks.load(save_model(tmp_path, "gpt2", max_position_embeddings=32), torch.float32)
+    policy.enable(replace(policy.can, decodes=False))
+    answers = Sampler(replace(RULE, stop_ids=()), Size(2)).sample(
+        policy, [Request(IDS[:28], 4, 0), Request(IDS[:12], 20, 1)]
+    )
+    assert [len(it.ids) for it in answers] == [4, 20]

@@ -38,12 +38,10 @@ def test_a_users_readme_stays(train, tmp_path):
 
 @pytest.mark.slow
 def test_transformers_4_gives_the_same_tokens_and_logits(train, tmp_path):
-    start = save_model(tmp_path / "start")
-    config = json.loads((start / "config.json").read_text())
-    del config["rope_parameters"]  # as the models on the hub have it
-    scaling = {"rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
-    (start / "config.json").write_text(json.dumps(config | scaling))
-    twice = train("dpo", "second", model_name_or_path=train("sft", model_name_or_path=start))
+    start = save_model(tmp_path / "start", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0})
+    twice = train("dpo", "second", model_name_or_path=train("sft", model_name_or_path=start), lora_dim=2)
+    merged = tercet("export", twice / "adapter", output_dir=tmp_path / "merged")
+    assert (merged / "README.md").exists()
     real = train(
         "sft", "real", model_name_or_path="HuggingFaceTB/SmolLM2-135M", max_steps=1, eval_fraction=0, keep_checkpoints=0
     )
@@ -59,7 +57,7 @@ for folder in sys.argv[1:]:
     found += [*ids, tokenizer.eos_token_id, *sorted(tokenizer.all_special_ids), *logits[0, -1, :50].tolist()]
 print("found", transformers.__version__[0], json.dumps(found))
 """
-    old = execute(sys.executable, "-c", script, twice, real, env=environment(PYTHONPATH=str(transformers_4())))
-    new = execute(sys.executable, "-c", script, twice, real)
+    old = execute(sys.executable, "-c", script, twice, merged, real, env=environment(PYTHONPATH=str(transformers_4())))
+    new = execute(sys.executable, "-c", script, twice, merged, real)
     old, new = (json.loads(log.partition(f"found {it} ")[2].splitlines()[0]) for it, log in ((4, old), (5, new)))
     assert old == approx(new, abs=1e-3)

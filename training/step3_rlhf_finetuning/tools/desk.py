@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from tercet.training.step3_rlhf_finetuning.user_code import without_exit
+
 Errand = tuple[Callable[[], Any], Future[Any]]
 
 
@@ -30,13 +32,19 @@ class Desk:
             weakref.finalize(self, self._errands.put, None)
         self._errands.put((action, future := Future[Any]()))
         try:
-            result = await asyncio.wrap_future(future)
-            return await result if inspect.isawaitable(result) else result
-        except asyncio.CancelledError:
-            self._errands, self.is_spoilt = None, True
+            return await without_exit(self._result(future))
+        except asyncio.CancelledError as error:
+            if not (task := asyncio.current_task()) or not task.cancelling():  # the function's own
+                raise RuntimeError(repr(error)) from error
+            self.is_spoilt = True
+            if self.environment is None:  # so nothing has to wait for that thread
+                self._errands = None
             raise
-        except SystemExit as error:  # it would end the loop
-            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+
+    @staticmethod
+    async def _result(future: Future[Any]) -> Any:
+        result = await asyncio.wrap_future(future)
+        return await result if inspect.isawaitable(result) else result
 
 
 def _serve(errands: SimpleQueue[Errand | None]) -> None:

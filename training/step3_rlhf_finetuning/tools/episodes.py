@@ -1,8 +1,8 @@
 """An answer of several turns. Sampled ids are never encoded again, and only they are actions."""
 
 import time
-from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Collection, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from tercet.utils import distributed
 from tercet.utils.batch import Sample
 from tercet.utils.data.conversation import UnusableError
 from tercet.utils.data.records import Record
-from tercet.utils.errors import UserError
+from tercet.utils.errors import TercetError
 from tercet.utils.generation.actor import Actor
 from tercet.utils.generation.draw import Answer, Request
 from tercet.utils.generation.jobs import Job
@@ -30,15 +30,9 @@ class Episode:
     def __init__(self, toolbox: Toolbox, desk: Desk, record: Record, request: Request) -> None:
         self.toolbox, self.desk, self.record, self._first = toolbox, desk, record, request
         self.ids: list[int] = request.prompt.tolist()
-        self.end = len(self.ids) + request.limit
         if desk.observation:
-            self.record = toolbox.observed(record, desk.observation)
-            self.ids = toolbox.encoder.encode(replace(self.record.asked, tools=toolbox.schemas)).samples[0].ids.tolist()
-        if len(self.ids) >= self.end:
-            raise UserError(
-                f"{record.place}: the environment adds {len(self.ids) - len(request.prompt)} tokens to the prompt, "
-                f"which count as a part of the answer, and its limit is {request.limit}. Raise that."
-            )
+            self.record, self.ids = toolbox.observed(record, desk.observation)
+        self.end = len(self.ids) + request.limit
         self.mask, self.log_probs = [False] * len(self.ids), list[float]()
         self.messages: list[Message] = []
         self.turns, self.stopped, self.use = 0, False, ToolUse(desk.environment)
@@ -72,7 +66,8 @@ class Episode:
             ids = form.results(self.record.conversation, self.messages[-1], messages)
         except UnusableError:  # the model has written a call that the template cannot
             return []
-        ids = ids[self.ids[-1] in self.toolbox.contract.stop_ids :]  # a stop string leaves its turn to be closed
+        if self.ids[-1] in self.toolbox.contract.stop_ids:  # after a stop string, the turn is still to be closed
+            ids = ids[1:]
         if len(self.ids) + len(ids) >= self.end:
             return []
         self._add(ids, messages, acted=False)
@@ -89,21 +84,28 @@ class Episode:
 
 
 def play(episodes: Sequence[Episode], actor: Actor) -> None:
-    (_side_by_side if actor.pauses else _in_rounds)(episodes, actor)
+    """A rank that has to give up waiting first lets the others finish. Then all raise, and so can save."""
+    failure = (_side_by_side if actor.pauses else _in_rounds)(episodes, actor)
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    distributed.together(report)
 
 
-def _side_by_side(episodes: Sequence[Episode], actor: Actor) -> None:
+def _side_by_side(episodes: Sequence[Episode], actor: Actor) -> TercetError | None:
     """An answer waits in the cache for its calls, and the others go on.
 
     Quick calls are waited for. Then batches do not depend on timing, and neither does rounding.
     """
-    started, waited = time.monotonic(), 0.0
+    started, waited, failure = time.monotonic(), 0.0, None
     with actor.scheduling(requests := [it.request for it in episodes]) as schedule:
         owners = dict(zip(schedule.submit(requests), episodes, strict=True))
         calling: dict[Job, Calling] = {}
         while schedule.busy or calling:
-            if not schedule.busy:
-                _wait_for_one(list(calling.values()), episodes[0].toolbox)
+            if not schedule.busy and (failure := _wait(calling.values(), FIRST_COMPLETED, episodes[0].toolbox)):
+                break
             paused = {job: owners[job].take(job.answer) for job in (schedule.advance() if schedule.busy else ())}
             calling |= (new := {job: calls for job, calls in paused.items() if calls})
             now = time.monotonic()
@@ -116,20 +118,29 @@ def _side_by_side(episodes: Sequence[Episode], actor: Actor) -> None:
                     schedule.resume(job, owners[job].end - len(owners[job].ids), ids)
                 else:
                     schedule.release(job)
+    return failure
 
 
-def _in_rounds(episodes: Sequence[Episode], actor: Actor) -> None:
+def _in_rounds(episodes: Sequence[Episode], actor: Actor) -> TercetError | None:
     """All take a turn, and then all calls run. Each turn reads its context again."""
+    failure = None
     with actor.sampling() as sample:
         while distributed.largest(len(episodes)):
             answers = sample([it.request for it in episodes])
             calling = {it: calls for it, answer in zip(episodes, answers, strict=True) if (calls := it.take(answer))}
-            while pending := [calls for calls in calling.values() if not calls.done()]:
-                _wait_for_one(pending, episodes[0].toolbox)
+            if calling and (failure := _wait(calling.values(), ALL_COMPLETED, episodes[0].toolbox)):
+                calling = {}
             episodes = [it for it, calls in calling.items() if it.follow(calls.result())]
+    return failure
 
 
-def _wait_for_one(calling: Sequence[Calling], toolbox: Toolbox) -> None:
-    """A call has its own limit, which cannot end an `async` tool that blocks the event loop."""
-    with time_limit("A tool", toolbox.flags.reward_timeout + toolbox.flags.tool_timeout):
-        wait(calling, return_when=FIRST_COMPLETED)
+def _wait(calling: Collection[Calling], until: str, toolbox: Toolbox) -> TercetError | None:
+    """A call has its own limit. This one is for a request to stop, or an `async` tool that blocks the event loop."""
+    try:
+        with time_limit("A tool", toolbox.flags.reward_timeout + toolbox.flags.tool_timeout):
+            wait(calling, return_when=until)
+    except TercetError as error:
+        for calls in calling:
+            calls.cancel()
+        return error
+    return None

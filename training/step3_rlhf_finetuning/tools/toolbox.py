@@ -5,6 +5,7 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Toolbox:
         if contract.objective != "chat":
             raise UserError("Tools need turns, which --objective text does not have.")
         self.flags, self._desks = flags, list[Desk]()
+        self.prompt_limit = UNLIMITED  # until the models' positions are shared out
         tools = [Code(entry, flags.reward_timeout) for entry in flags.tools]
         self.factory = Code(flags.environment, flags.reward_timeout) if flags.environment else None
         self.code = [*tools, *filter(None, [self.factory])]
@@ -76,9 +78,16 @@ class Toolbox:
         return self._awaited("Resetting", all_reset())
 
     async def get_reward(self, environments: list[Any]) -> list[Any]:
-        """As a reward function."""
+        """As a reward function. An environment that is still in a call which timed out gives none."""
+
+        async def reward(desk: Desk) -> Any:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(desk.run(int), self.flags.tool_timeout if desk.is_spoilt else None)
+                desk.is_spoilt = False
+            return None if desk.is_spoilt else await desk.run(desk.environment.get_reward)
+
         desks = {id(desk.environment): desk for desk in self._desks}
-        return await asyncio.gather(*(desks[id(it)].run(it.get_reward) for it in environments))
+        return await asyncio.gather(*(reward(desks[id(it)]) for it in environments))
 
     def call(self, desk: Desk, calls: Sequence[dict[str, Any] | None]) -> Future[list[Result]]:
         """Start the calls of a turn, which run one after another."""
@@ -88,12 +97,17 @@ class Toolbox:
 
         return start(in_order())
 
-    @staticmethod
-    def observed(record: Record, observation: str) -> Record:
-        """With what an environment has added to its prompt."""
+    def observed(self, record: Record, observation: str) -> tuple[Record, list[int]]:
+        """With what an environment has added to its prompt, and the ids of that prompt."""
         *earlier, last = record.asked.prompt
-        prompt = [*earlier, last | {"content": last["content"] + observation}]
-        return replace(record, conversation=replace(record.conversation, prompt=prompt), seen=[])
+        asked = replace(record.conversation, prompt=[*earlier, last | {"content": last["content"] + observation}])
+        ids = self.encoder.encode(replace(asked, tools=self.schemas)).samples[0].ids.tolist()
+        if len(ids) > self.prompt_limit:
+            raise UserError(
+                f"{record.place} has {len(ids)} tokens with the environment's text, and a prompt has room for "
+                f"{self.prompt_limit}. Raise --max_prompt_seq_len, or shorten the answers' limit."
+            )
+        return replace(record, conversation=asked, seen=[]), ids
 
     async def _result(self, desk: Desk, call: dict[str, Any] | None) -> Result:
         seconds, limit = self.flags.tool_timeout, self.flags.max_tool_result_chars
