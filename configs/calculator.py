@@ -14,8 +14,8 @@ WORDINGS = {
     "-": ("What is {a} - {b}?", "Take {b} away from {a}.", "Decrease {a} by {b}."),
     "*": ("What is {a} * {b}?", "What is the product of {a} and {b}?", "How many eggs are in {a} boxes of {b}?"),
 }
-SPLITS = {"train": 1000, "tune": 100, "test": 300}
-DEMONSTRATIONS = 160
+SPLITS = {"train": 1000, "tune": 100, "test": 256}
+DEMONSTRATIONS = 80
 
 
 def calculator(expression: str) -> int:

@@ -19,7 +19,8 @@ rlhf:
   algorithm: dr_grpo
   num_generations: 6
   per_device_generation_batch_size: 8
-  max_steps: 24
+  temperature: 1.3 # after step 1 it is so sure of itself that it would try nothing new
+  max_steps: 26
   actor_learning_rate: 4e-5
   lr_scheduler_type: linear
   eval_temperature: 0

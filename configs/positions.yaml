@@ -12,8 +12,8 @@ algorithm: grpo
 kl_coef: 0
 num_generations: 8
 per_device_generation_batch_size: 8
-max_steps: 30
+max_steps: 72
 actor_learning_rate: 2e-5
 lr_scheduler_type: linear
 eval_temperature: 0
-eval_interval: 5
+eval_interval: 12
