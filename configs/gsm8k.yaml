@@ -1,4 +1,4 @@
-# GRPO on grade-school arithmetic, rewarded for the right final number. docs/recipes.md has a small run's results.
+# GRPO on grade-school arithmetic, rewarded for the right final number.
 #   tercet rlhf --config gsm8k --output_dir output/gsm8k
 # The actor must sometimes be right to have anything to learn from, so start from an instruction-tuned model.
 actor_model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct

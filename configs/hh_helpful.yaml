@@ -1,4 +1,4 @@
-# All three stages on the helpfulness part of Anthropic's HH dialogues. docs/recipes.md has a small run's results.
+# All three stages on the helpfulness part of Anthropic's HH dialogues.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 data_path: trl-lib/hh-rlhf-helpful-base
 data_split: 2,4,4

@@ -1,7 +1,7 @@
 # distilgpt2 learns to continue the opening of a film review in a positive way. Runs on a CPU.
 #   python scripts/sentiment_prompts.py
 #   tercet rlhf --config configs/sentiment.yaml --output_dir output/sentiment
-# docs/recipes.md has the results, and the flags for GRPO and RLOO.
+# docs/recipes.md has the results, and the flags for RLOO.
 actor_model_name_or_path: distilbert/distilgpt2
 reward_model_name_or_path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 reward_label: POSITIVE

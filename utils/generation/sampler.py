@@ -41,12 +41,15 @@ class Sampler:
             with policy.eval().plainly():
                 return self._sample_plainly(policy, requests)
         with self.open(policy, *needs(requests)) as schedule:
-            jobs = schedule.submit(requests)
+            # Where some must wait, prompts of one length go together: a slot is read as far as the longest one is filled.
+            waits = len(requests) > schedule.space.rows
+            order = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt) * waits)
+            jobs = dict(zip(order, schedule.submit([requests[at] for at in order]), strict=True))
             while schedule.busy:
                 for job in schedule.advance():
                     schedule.release(job)
                 self.watcher(1 - (len(schedule.live) + len(schedule.waiting)) / len(jobs))
-        return [job.answer for job in jobs]
+        return [jobs[at].answer for at in range(len(jobs))]
 
     @contextmanager
     def open(self, policy: Policy, length: int, ranked: int = 0) -> Iterator[Schedule]:
