@@ -41,7 +41,7 @@ class Sampler:
             with policy.eval().plainly():
                 return self._sample_plainly(policy, requests)
         with self.open(policy, *needs(requests)) as schedule:
-            # Where some must wait, prompts of one length go together: a slot is read as far as the longest one is filled.
+            # Where some must wait, prompts of one length go together, as every slot is read as far as the fullest.
             waits = len(requests) > schedule.space.rows
             order = sorted(range(len(requests)), key=lambda at: len(requests[at].prompt) * waits)
             jobs = dict(zip(order, schedule.submit([requests[at] for at in order]), strict=True))
