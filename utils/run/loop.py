@@ -210,7 +210,8 @@ class Training:
 
     def _overfitting(self, after: dict[str, float]) -> list[str]:
         lowest, step = min(self.journal.series("eval/loss"), default=(math.inf, 0))
-        if not after.get("loss", 0.0) > lowest * (1 + OVERFITTED) + OVERFITTED / 2:
+        # Where every pair is ranked rightly, the loss says only how wide the margins are.
+        if after.get("accuracy") == 1 or not after.get("loss", 0.0) > lowest * (1 + OVERFITTED) + OVERFITTED / 2:
             return []
         warn(
             text := (
