@@ -97,12 +97,10 @@ def _compare_with_supplied(sft: SFTFlags, rlhf: RLHFFlags, folder: Path) -> None
         "per_device_generation_batch_size": None,
     }
     models = sft.model_name_or_path, policy_in(rlhf.folder)
+    run = read_run(Path(rlhf.folder)).get("id", "")
     try:
         if rlhf.may_have_rewards:
-            evaluate(
-                EvaluateFlags(model_name_or_path=models, objective=sft.objective, **shared),
-                read_run(Path(rlhf.folder)).get("id", ""),
-            )
+            evaluate(EvaluateFlags(model_name_or_path=models, objective=sft.objective, **shared), run)
     except UserError as error:
         warn(f"The final model is not compared with {models[0]}: {error}")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 from tercet.training.inference.flags import InferenceFlags
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
@@ -81,13 +80,11 @@ class Answerer:
             runners = {name: held.enter_context(closing(Runner(name, it, flags))) for name, it in self.roles.items()}
             distribution = Distribution(flags.temperature or 1.0, len(self.contract.tokenizer))
             runners["actor"].network.answer_room = self.limit
-            size = Size(min(self.rows, len(self.prompts) * copies), token_budget(flags), length, grouped=copies > 1)
-            size = replace(size, tokens=cache_room(list(self.roles.values()), flags))
-            rule, plain_rows = (
-                Rule.of(self.contract, distribution, flags.stop_strings),
-                flags.per_device_generation_batch_size,
-            )
-            sampler = Sampler(rule, size, keep_cache=True, plain_rows=plain_rows or PLAIN_ROWS)
+            rows, tokens = min(self.rows, len(self.prompts) * copies), cache_room(list(self.roles.values()), flags)
+            size = Size(rows, token_budget(flags), length, tokens, grouped=copies > 1)
+            rule = Rule.of(self.contract, distribution, flags.stop_strings)
+            plain_rows = flags.per_device_generation_batch_size or PLAIN_ROWS
+            sampler = Sampler(rule, size, keep_cache=True, plain_rows=plain_rows)
             actor = Actor(runners["actor"], sampler, self.prompts.take([0])[0][0].ids)
             yield (
                 Rollouts(actor, self.contract, self.limit, flags.seed, self.scorers.toolbox),
