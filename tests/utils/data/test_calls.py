@@ -60,6 +60,16 @@ def test_a_call_is_read_and_its_result_follows_as_the_template_has_it(contracts,
     assert [it for it in ids if it in added] == [it for it in harmless if it in added]
 
 
+@pytest.mark.parametrize("case", [("qwen3", False), ("qwen3", True), ("qwen3_5_think", True), ("gptoss", True)])
+def test_the_reasoning_before_a_call_is_kept_and_trains_as_it_was_sampled(contracts, case):
+    encoder = ChatEncoder(contracts[case], 10**6)
+    form = CallForm(encoder, TOOLS)
+    (calling,) = as_messages([answer("", "CITY1") | {"reasoning_content": "WHY1"}], "messages")
+    (sample,) = encoder.encode(ASKED, [[calling]]).samples
+    message, _ = form.read(sample.answer.tolist(), sample.prompt.tolist())
+    assert "WHY1" in str(message) and encoder.encode(ASKED, [[message]]).samples[0].ids.tolist() == sample.ids.tolist()
+
+
 @pytest.mark.parametrize("parsed", [False, True])
 def test_bad_json_is_a_call_and_plain_text_is_none(contracts, parsed):
     own = contracts["qwen3", parsed]
