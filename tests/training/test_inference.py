@@ -94,6 +94,17 @@ def test_no_other_file_is_replaced(generate, flags, tmp_path):
     assert read_rows(tmp_path / "mine.jsonl") == [{}] and read_rows(flags["data_path"]) == ROWS
 
 
+@pytest.mark.slow
+def test_two_jobs_cannot_write_one_file(generate):
+    def meanwhile(*given, add=AnswerFile.add):
+        with pytest.raises(UserError, match=r"Another job is writing to .*out.jsonl.*--output_path"):
+            generate()
+        add(*given)
+
+    with patch.object(AnswerFile, "add", meanwhile):
+        assert len(generate()) == len(ROWS)
+
+
 def test_the_best_of_n_trains_in_step_1_as_it_is(generate, dump, assets, tmp_path):
     chosen = {"num_generations": 3, "reward_function": LETTER, "max_new_tokens": 3, "system_prompt": "Be kind."}
     every, best = generate("all.jsonl", **chosen), generate(keep_best=True, **chosen)

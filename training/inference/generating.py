@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from transformers import TrainerState
 
 from tercet.training.inference.answer_file import AnswerFile
@@ -28,6 +27,7 @@ from tercet.utils.log import figures, progress, say
 from tercet.utils.options.stored import record_of
 from tercet.utils.run.loop import joined
 from tercet.utils.run.metrics import finite
+from tercet.utils.storage.lock import LOCK, locked
 
 BATCHES_IN_A_CHUNK = 8  # so that waiting for a chunk's longest answers costs little
 STREAM = 0
@@ -54,10 +54,8 @@ def _claimed(path: Path, answerer: Answerer, held: ExitStack) -> AnswerFile:
         raise UserError(f"--output_path {path} is an input. Choose another.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(record_of(path).with_suffix(".lock"), timeout=0))
+        held.enter_context(locked(path, record_of(path).with_suffix(LOCK), "--output_path"))
         return AnswerFile(path, answerer.identity, answerer.flags.overwrite)
-    except Timeout as error:
-        raise UserError(f"Another job is writing {path}.") from error
     except OSError as error:
         raise UserError(f"Cannot write --output_path {path}: {error.strerror}.") from error
 

@@ -23,7 +23,7 @@ from tercet.utils.run.identity import changes, require_same_start
 from tercet.utils.run.plan import Plan, Sizes
 from tercet.utils.storage import hub, names
 from tercet.utils.storage.ledger import STAGING, Ledger
-from tercet.utils.storage.lock import locked, require_usable
+from tercet.utils.storage.lock import LOCK, locked, require_usable
 
 P = TypeVar("P", bound=Plan[TrainFlags])
 
@@ -46,7 +46,7 @@ def claimed(folder: Path) -> Iterator[Ledger]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             require_usable(folder)
-            held.enter_context(locked(folder))
+            held.enter_context(locked(folder, folder / LOCK, "--output_dir"))
             token.touch()
         except OSError as error:
             raise UserError(f"Cannot write to --output_dir {folder}: {error.strerror}.") from error

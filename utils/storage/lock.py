@@ -1,4 +1,4 @@
-"""One job at a time in a folder, on any file system.
+"""One job at a time for an output, on any file system.
 
 `flock` may be missing, may not reach other hosts, or may outlive a host that died. So the holder also keeps
 rewriting the lock file, and a newcomer from elsewhere watches whether it still does.
@@ -26,12 +26,13 @@ SECONDS_UNTIL_DEAD = 30
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    file, holder, released = folder / LOCK, f"{socket.gethostname()} {secrets.token_hex(8)}", threading.Event()
+def locked(output: Path, file: Path, flag: str) -> Iterator[None]:
+    """Hold `output`, which the user named with `flag`, by way of the lock `file`."""
+    holder, released = f"{socket.gethostname()} {secrets.token_hex(8)}", threading.Event()
     with ExitStack() as handles:
         got = _flock(handles.enter_context(file.open("a")))
         if _is_held(file, got):
-            raise UserError(f"Another job is writing to {folder}. Wait for it, or choose another --output_dir.")
+            raise UserError(f"Another job is writing to {output}. Wait for it, or choose another {flag}.")
         if got is False:  # the dead host's lock stays with the old file
             file.unlink()
             _flock(handles.enter_context(file.open("a")))
