@@ -1,6 +1,7 @@
 """Rewards that come with Tercet, as in `--reward_function tercet.rewards:math_answer`."""
 
 import re
+from itertools import repeat
 from typing import Any
 
 from tercet.utils.errors import UserError
@@ -13,22 +14,24 @@ _THOUGHT_THEN_ANSWER = re.compile(
 _MARKED = re.compile(r"(?s:.*)####(?=[^a-zA-Z\n]*\d[^\n]*\s*\Z)")  # all up to a result on the last line, as in GSM8K
 
 
-def math_answer(completions: list[Turns], solution: list[object]) -> list[float | None]:
+def math_answer(
+    completions: list[Turns], solution: list[object], in_opened_reasoning: list[bool] | None = None
+) -> list[float | None]:
     """1 if what follows any reasoning gives the same result as the row's solution, and None if that has no result."""
     try:
         import math_verify
     except ImportError as error:
         raise UserError("math_answer needs math-verify: pip install 'tercet[math]'") from error
 
-    def marked(turns: Turns, worked: object) -> float | None:
+    def marked(turns: Turns, worked: object, unfinished: bool) -> float | None:
         stated = _result("" if worked is None else str(worked))
         is_bare = "$" not in stated and "\\boxed" not in stated and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", stated)
         if not stated or not (expected := math_verify.parse(f"${stated}$" if is_bare else stated)):
             return None
         text = _result(turns[-1]["content"].rpartition("</think>")[2])
-        return float("<think>" not in text and math_verify.verify(expected, math_verify.parse(text)))
+        return float(not unfinished and "<think>" not in text and math_verify.verify(expected, math_verify.parse(text)))
 
-    return list(map(marked, completions, solution))
+    return list(map(marked, completions, solution, in_opened_reasoning or repeat(False)))
 
 
 def think_format(completions: list[Turns]) -> list[float]:

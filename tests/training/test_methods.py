@@ -16,7 +16,8 @@ from tercet.training.step3_rlhf_finetuning import train as step3
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.update import Updates
 from tercet.utils.errors import UserError
-from tercet.utils.generation.draw import Rule
+from tercet.utils.generation.actor import Actor
+from tercet.utils.generation.draw import Answer, Rule
 from tercet.utils.stats import wilson_interval
 from tests.support import (
     CHATML,
@@ -222,6 +223,20 @@ def test_a_student_takes_the_teachers_template_and_end_token(optimise, tmp_path)
 )
 def test_the_maths_check(answer, solution, expected):
     assert rewards.math_answer([[{"content": answer}]], [solution]) == [expected]
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+@pytest.mark.slow
+def test_reasoning_that_the_template_opened_is_no_answer_until_it_is_closed(base, tmp_path, monkeypatch, opening):
+    template = CHATML + "{% if add_generation_prompt %}" + opening + "{% endif %}"
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(base), ["So 4.", "So 5.</think> It is 4."]
+    ids = [np.array(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+    answers = [Answer(it, np.zeros(len(it), np.float32), stopped=False) for it in ids]
+    monkeypatch.setattr(Actor, "_sample", lambda *_: answers)
+    data = write_rows(tmp_path / "sums.jsonl", [{"question": "2 + 2? Use <think>", "answer": 4}])
+    flags = {"chat_template": template, "num_generations": 2, "reward_function": "tercet.rewards:math_answer"}
+    tercet("generate", model_name_or_path=base, data_path=data, output_path=tmp_path / "out.jsonl", **flags)
+    assert [line["generated_reward"] for line in read_rows(tmp_path / "out.jsonl")] == [not opening, 1]
 
 
 def test_the_format_check():

@@ -24,6 +24,7 @@ class Case(NamedTuple):
     messages: list[Message]
     ids: list[int]
     use: ToolUse | None = None
+    in_opened_reasoning: bool = False
 
     def __str__(self) -> str:
         return f"{self.record.place} (answer {self.messages[-1]['content'][:80]!r})"
@@ -65,6 +66,8 @@ def _batch(
     arguments: dict[str, Any] = {name: [record.columns.get(name) for record in records] for name in names}
     if "solution" in parameters and "solution" not in names:
         arguments["solution"] = [None if (it := reference(record)) is None else str(it) for record in records]
+    if "in_opened_reasoning" in parameters:
+        arguments["in_opened_reasoning"] = [case.in_opened_reasoning for case in cases]
     # Prompts and completions are messages where the data has messages, there are tools, or the function says so.
     annotation = str(parameters["completions"].annotation).lower() if "completions" in parameters else ""
     typed = "dict" in annotation and not re.search(r"\[str[\] ]|union", annotation)

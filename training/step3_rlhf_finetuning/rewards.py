@@ -55,7 +55,7 @@ class Rewards:
             if isinstance(scorer, RewardModel):
                 self._add_model(scores, name, scorer, rollout)
         if functions := {name: it for name, it in scorers.items() if isinstance(it, RewardFunction)}:
-            _add_functions(scores, functions, rollout, progress)
+            _add_functions(scores, functions, self._cases(rollout), rollout, progress)
         if "teacher" in self.runners:
             self._add_teacher(scores, rollout, held_out)
         if parts := [weight * scores.values[name] for name, weight in self.scorers.weights.items()]:
@@ -68,8 +68,12 @@ class Rewards:
         """One function's scores."""
         function, scores = self.scorers.by_name[name], Scores()
         assert isinstance(function, RewardFunction)
-        _add_functions(scores, {name: function}, rollout, progress)
+        _add_functions(scores, {name: function}, self._cases(rollout), rollout, progress)
         return scores.values[name]
+
+    def _cases(self, rollout: Rollout) -> list[Case]:
+        words = self.contract.tokenizer
+        return [Case(it.record, it.messages, it.ids, it.use, it.ends_in_opened_reasoning(words)) for it in rollout.own]
 
     def _add_teacher(self, scores: Scores, rollout: Rollout, held_out: bool) -> None:
         """Held-out answers may have been sampled at another temperature."""
@@ -107,10 +111,9 @@ class Rewards:
 
 
 def _add_functions(
-    scores: Scores, functions: Mapping[str, RewardFunction], rollout: Rollout, progress: TrainerState
+    scores: Scores, functions: Mapping[str, RewardFunction], cases: list[Case], rollout: Rollout, progress: TrainerState
 ) -> None:
     """A failure on one rank is raised on all, so that they can save."""
-    cases = [Case(it.record, it.messages, it.ids, it.use) for it in rollout.own]
 
     def call() -> dict[str, Returned]:
         pending = {name: it.start(cases, progress) if cases else Returned for name, it in functions.items()}

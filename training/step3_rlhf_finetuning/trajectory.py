@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from tercet.utils import distributed
 from tercet.utils.batch import Floats, Row, Sample
 from tercet.utils.data.records import Record
-from tercet.utils.tokens.templates import Message
+from tercet.utils.tokens.templates import END_THINK, THINK, Message
+from tercet.utils.tokens.tokenizer import Tokenizer
+
+OPENING_TOKENS = 16  # enough for a tag and the space after it, also byte by byte
 
 
 @dataclass
@@ -40,6 +43,11 @@ class Trajectory:
         """All that follow the prompt."""
         return self.sample.ids[len(self.sample.prompt) :].tolist()
 
+    def ends_in_opened_reasoning(self, tokenizer: Tokenizer) -> bool:
+        """Whether its last turn never closed a <think> that stood before it. The text alone cannot show that."""
+        ids, start = self.sample.ids, np.flatnonzero(~self.sample.mask)[-1] + 1
+        return tokenizer.decode(ids[:start][-OPENING_TOKENS:]).rstrip().endswith(THINK) and END_THINK not in self.text
+
     @property
     def texts(self) -> dict[str, str]:
         """For people to read."""
@@ -49,7 +57,7 @@ class Trajectory:
 def _transcript(messages: Sequence[Message]) -> str:
     def said(message: Message) -> str:
         calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-        return "\n".join(filter(None, [message["content"], *calls]))
+        return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
     return said(messages[0]) if len(messages) == 1 else "\n\n".join(f"{it['role']}: {said(it)}" for it in messages)
 
