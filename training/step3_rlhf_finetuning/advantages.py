@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,14 +55,14 @@ class Experience:
 
     rollout: Rollout
     old: list[Floats] | None  # the actor's log-probabilities; None if there is one update, which computes them anyway
-    reference: list[Floats]
+    reference: list[Floats]  # empty where KL costs nothing
     values: list[Floats]  # empty without a critic
     teacher: Sequence[Floats] = ()  # its log-probabilities less the actor's
 
     @property
     def log_ratios(self) -> list[Floats]:
         own = self.old or [trajectory.log_probs for trajectory in self.rollout.own]
-        return [mine - theirs for mine, theirs in zip(own, self.reference, strict=True)]
+        return [mine - theirs for mine, theirs in zip(own, self.reference or own, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,9 @@ def _from_critic(
     finals, raw, returns = scores[experience.rollout.places] - penalties, [], []
     for final, log_ratio, values in zip(finals, experience.log_ratios, experience.values, strict=True):
         rewards = estimators.token_rewards(final, log_ratio, kl)
-        lambdas = (estimators.policy_lambda(len(values)), 1.0) if flags.lam is None else (flags.lam, flags.lam)
-        raw.append(estimators.gae(rewards, values, flags.gamma, lambdas[0]))
-        returns.append(estimators.gae(rewards, values, flags.gamma, lambdas[1]) + values)
+        gae = partial(estimators.gae, rewards, values, flags.gamma)
+        raw.append(gae(estimators.policy_lambda(len(values)) if flags.lam is None else flags.lam))
+        returns.append((gae(1.0) if flags.lam is None else raw[-1]) + values)
     # Centred, but not rescaled, or a small penalty would act like a large one.
     mean = token_mean([it for it, final in zip(raw, finals, strict=True) if not np.isnan(final)])
     return Targets([advantages - mean for advantages in raw], returns)

@@ -138,12 +138,10 @@ class Reinforcement(Task):
         return runner
 
     def _experience(self, rollout: Rollout, scores: Scores, knows_old: bool) -> Experience:
-        """Where KL costs nothing, the actor stands in for the reference."""
         rows = rollout.rows
         old = self.actor.map_own(rows) if knows_old else None
-        own = old or [trajectory.log_probs for trajectory in rollout.own]
         values = self.value_scale(self.critic.map_own(rows)) if self.critic else []
-        return Experience(rollout, old, self._reference(rows) if self.flags.kl_coef else own, values, scores.teacher)
+        return Experience(rollout, old, self._reference(rows) if self.flags.kl_coef else [], values, scores.teacher)
 
     def _reference(self, rows: list[Row]) -> list[Floats]:
         if "reference" not in self.plan.visitors:

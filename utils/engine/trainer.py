@@ -95,16 +95,15 @@ class Trainer(Runner):
         batches = [(part, *batch) for part in work for batch in self._batches(part.rows, self.micro_batch_rows, True)]
         batches = batches or [(work[0], [], self.network.pack([FILLER]))]  # Adam also steps on a gradient of zero
         counts = self._routing_counts(batches) if self.network.balancing_weight else None
+        chosen = self.role.anatomy.experts_per_token
         for number, (part, indices, batch) in enumerate(batches, 1):
             self.model.set_gradient_accumulation_boundary(final and number == len(batches))
-            with self._foreseeing(part, batch, indices):
-                output, routed = (
-                    self._routed(batch, part) if counts is not None else (self.model(batch, *part.arguments), None)
-                )
+            with self._foreseeing(part, batch, indices), self._watching_routers() as logits:
+                output = self.model(batch, *part.arguments)
             shares = part.loss(output, batch, indices) if indices else {"loss": output.sum() * 0}
             loss = shares["loss"]
-            if counts is not None and routed is not None:
-                balance = balancing_loss(counts, routed[1], self.role.anatomy.experts_per_token) * bool(indices)
+            if counts is not None:
+                balance = balancing_loss(counts, routing(logits, chosen)[1], chosen) * bool(indices)
                 shares, loss = {**shares, "balancing_loss": balance}, loss + self.network.balancing_weight * balance
             distributed.milestones.reach()
             self.model.backward(loss * distributed.world_size())  # DeepSpeed averages over ranks
@@ -130,17 +129,23 @@ class Trainer(Runner):
     @torch.no_grad()
     def _routing_counts(self, batches: Sequence[tuple[Work, list[int], Batch]]) -> Tensor:
         """How often the whole batch chooses each expert. It costs a pass, but then the split changes nothing."""
-        each = [self._routed(batch, part)[1][0] * bool(indices) for part, indices, batch in batches]
+        each = []
+        for part, indices, batch in batches:
+            with self._watching_routers() as logits:
+                self.model(batch, *part.arguments)
+            each.append(routing(logits, self.role.anatomy.experts_per_token)[0] * bool(indices))
         counts = torch.stack(each).sum(0)
         return counts.new_tensor(distributed.total(counts.tolist()))
 
-    def _routed(self, batch: Batch, part: Work) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        self.network.router_logits = logits = list[Tensor]()
+    @contextmanager
+    def _watching_routers(self) -> Iterator[list[Tensor]]:
+        """Yield a list that gets each layer's router logits, if the model balances its experts."""
+        logits: list[Tensor] = []
+        self.network.router_logits = logits if self.network.balancing_weight else None
         try:
-            output = self.model(batch, *part.arguments)
+            yield logits
         finally:
             self.network.router_logits = None
-        return output, routing(logits, self.role.anatomy.experts_per_token)
 
     def conclude(self, spoil: bool = False) -> None:
         """End accumulation by adding zero to the gradients, or with `spoil` NaN, which makes the step a skip."""

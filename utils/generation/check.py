@@ -15,7 +15,7 @@ from tercet.utils.generation.draw import Request
 from tercet.utils.generation.sampler import MEANS, Sampler
 from tercet.utils.log import warn
 from tercet.utils.models.networks import Policy
-from tercet.utils.models.verify import Recovery, objection, require_within_noise, rounding_differently
+from tercet.utils.models.verify import IS_OFF, Recovery, objection, require_within_noise, rounding_differently
 
 
 def settle_decoding(network: Policy, fault: Callable[[], str | None]) -> str | None:
@@ -24,7 +24,7 @@ def settle_decoding(network: Policy, fault: Callable[[], str | None]) -> str | N
         network.enable(replace(network.can, decodes=False))
         if fault():  # many older models do not allow for padding before a prompt
             network.enable(replace(network.can, pads_prompts=False))
-            if (last := fault()) and "is off by" not in last:
+            if (last := fault()) and IS_OFF not in last:
                 raise UserError(
                     f"{network.model.name_or_path} cannot be the actor: with transformers' generate, {last}."
                 )

@@ -18,6 +18,7 @@ from tercet.utils.models.networks import Capabilities, Network, Policy
 
 NOISE_ALLOWED = 4  # times the model's own. A right path measures about 1, and up to 2.
 NEGLIGIBLE = 1e-5  # of the outputs' size
+IS_OFF = "is off by"  # in an objection to a result, as against a failure to give any
 FAULTS = (RuntimeError, TypeError, ValueError, AttributeError, LookupError)  # from a model that cannot take an input
 SERVED_LAYERS = {  # transformers' names
     *("full_attention", "sliding_attention", "chunked_attention", "attention"),
@@ -81,7 +82,7 @@ def require_within_noise(subject: str, found: Tensor, expected: Tensor, jittered
     """`jittered` is `expected` computed again under `rounding_differently`."""
     gap, noise = (float((other.float() - expected.float()).abs().mean()) for other in (found, jittered))
     if not gap <= NOISE_ALLOWED * noise + NEGLIGIBLE * max(float(expected.float().abs().mean()), 0.1):
-        raise DeclinedError(f"{subject} is off by {gap:.2g}, where rounding explains {noise:.2g}")
+        raise DeclinedError(f"{subject} {IS_OFF} {gap:.2g}, where rounding explains {noise:.2g}")
 
 
 @contextmanager
