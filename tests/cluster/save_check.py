@@ -17,10 +17,10 @@ DELAY = 3
 delays, seconds, values_read = [], [], []
 
 
-def slow_write(file, data, write=shards._write):
+def slow_write(file, tensors, write=shards._write):
     time.sleep(DELAY)
     delays.append(DELAY)
-    write(file, data)
+    write(file, tensors)
 
 
 def timed_save(*given, save=checkpoint.save):

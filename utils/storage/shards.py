@@ -20,7 +20,7 @@ from tercet.utils.errors import TercetError
 from tercet.utils.files import sync, write_json
 from tercet.utils.options.stored import STATE, read_state
 
-FILE_BYTES = 1 << 28
+FILE_BYTES, BLOCK_BYTES = 1 << 28, 1 << 20
 WEIGHT = "weight"
 
 Listing = dict[str, dict[str, Any]]
@@ -40,9 +40,8 @@ def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int) -> Listing:
     """Holds one file's worth in CPU memory at a time."""
     listing: Listing = {}
     for number, tensors in enumerate(_filefuls(pieces)):
-        data, name = safetensors.torch.save(tensors), f"rank-{rank:05}-{number:03}.safetensors"
-        _write(folder / name, data)
-        listing[name] = {"checksum": zlib.crc32(data), "pieces": list(tensors)}
+        _write(file := folder / f"rank-{rank:05}-{number:03}.safetensors", tensors)
+        listing[file.name] = {"checksum": _file_checksum(file), "pieces": list(tensors)}
     return listing
 
 
@@ -61,7 +60,7 @@ def damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
         if int(name.split("-")[1]) % ranks == rank:
             if not (checkpoint / name).is_file():
                 return f"{name} is missing"
-            if zlib.crc32((checkpoint / name).read_bytes()) != entry["checksum"]:
+            if _file_checksum(checkpoint / name) != entry["checksum"]:
                 return f"{name} is not as it was written"
     return None
 
@@ -119,9 +118,17 @@ def _filefuls(pieces: Iterable[Piece]) -> Iterator[dict[str, Tensor]]:
         yield tensors
 
 
-def _write(file: Path, data: bytes) -> None:
-    file.write_bytes(data)
+def _write(file: Path, tensors: dict[str, Tensor]) -> None:
+    safetensors.torch.save_file(tensors, file)
     sync(file)
+
+
+def _file_checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checksum(state: dict[str, Any]) -> int:

@@ -72,9 +72,10 @@ def test_large_tensors_are_split_over_files(train, interrupted, tmp_path, monkey
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_usable(train, tmp_path, monkeypatch):
-    def filling(file, data, write=shards._write):
-        write(file, data[:100] if (full := (tmp_path / "out/checkpoints/step-1").exists()) else data)
-        if full:
+    def filling(file, tensors, write=shards._write):
+        write(file, tensors)
+        if (tmp_path / "out/checkpoints/step-1").exists():
+            os.truncate(file, 100)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(TercetError, match="the disk is full"):
