@@ -6,6 +6,7 @@ data_path: quickstart_pairs.jsonl
 eval_fraction: 0.3
 add_eot_token: true
 eot_token: <|end|> # not in this model's vocabulary, so it is really added
+keep_checkpoints: 0 # once a stage is finished. They would take 6 GB.
 
 sft:
   learning_rate: 5e-5
