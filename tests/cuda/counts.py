@@ -29,7 +29,7 @@ from tercet.utils.models.verify import choose_path
 from tercet.utils.options.flags import Flags, ModelOptions
 from tercet.utils.tokens.contract import settle_contract
 from tests import standin
-from tests.support import make_assets, save_model, stage_flags, tercet, write_rows
+from tests.support import ARCHITECTURES, make_assets, save_model, stage_flags, tercet, write_rows
 
 MODELS = {"llama": ("llama", 0), "qwen3": ("qwen3", 0), "llama with LoRA": ("llama", 8)}
 HOLDINGS = {"full": {}, "LoRA": {"lora_dim": 4}, "ZeRO-3": {"zero_stage": 3}}
@@ -37,7 +37,7 @@ HOLDINGS = {"full": {}, "LoRA": {"lora_dim": 4}, "ZeRO-3": {"zero_stage": 3}}
 
 def policy_of(folder, name, layers):
     family, rank = MODELS[name]
-    path = str(save_model(folder, family, num_hidden_layers=layers, head_dim=16))
+    path = str(save_model(folder, family, **ARCHITECTURES["llama"] | {"num_hidden_layers": layers, "head_dim": 16}))
     options, contract = ModelOptions(trained=True, lora_dim=rank), settle_contract(path, Flags(), "text")
     policy = Role(inspect_model(path), Policy, "language", contract, options, torch.bfloat16).load(0)
     assert choose_path(policy.to(distributed.device())) is None

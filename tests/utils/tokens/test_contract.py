@@ -169,9 +169,8 @@ def test_a_critic_with_permuted_ids_is_refused(train, tmp_path):
 )
 def test_a_custom_token_on_pretrained_models(train, model, end_id, rows):
     before = set(load_hf_tokenizer(model).all_special_tokens)
-    folder = train(
-        "sft", model_name_or_path=model, max_steps=1, per_device_train_batch_size=2, max_eval_rows=2, learning_rate=1e-5
-    )
+    brief = {"max_steps": 1, "per_device_train_batch_size": 2, "max_eval_rows": 2, "keep_checkpoints": 0}
+    folder = train("sft", model_name_or_path=model, learning_rate=1e-5, **brief)
     assert card(folder)["end_id"] == end_id
     assert summary(folder)["fast_path"]
     assert transformers.AutoModelForCausalLM.from_pretrained(folder).get_output_embeddings().weight.shape[0] == rows
