@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -16,7 +17,19 @@ from tercet.utils.generation.chat_model import ChatModel
 from tercet.utils.models.networks import Network
 from tercet.utils.options.flags import DecodingFlags
 from tercet.utils.tokens.templates import turn
-from tests.support import metrics, read_rows, save_model, stop_at, summary, tercet, train_tokenizer, write_rows
+from tests.support import (
+    environment,
+    execute,
+    metrics,
+    read_rows,
+    save_model,
+    stop_at,
+    summary,
+    tercet,
+    train_tokenizer,
+    words,
+    write_rows,
+)
 
 HOSTILE = "<script>alert(1)</script> [bold]{{ 7*7 }}\x1b[2J"
 
@@ -180,3 +193,10 @@ def test_decoding_flags_are_honoured(assets):
     groups = {"num_beams": 2, "num_beam_groups": 2, "num_return_sequences": 2}
     assert answers(**groups, diversity_penalty=0) == greedy * 2
     assert answers(**groups)[0] == greedy[0] != answers(**groups)[1]
+
+
+@pytest.mark.slow
+def test_a_locale_that_lacks_a_character_gets_its_code(assets):
+    flags = {"model_name_or_path": assets / "base", "data_path": assets / "pairs.jsonl", "dry_run": True}
+    command = words("-m", "tercet.training.cli", "sft", **flags)
+    assert r"Assistant:\u27e6" in execute(sys.executable, *command, env=environment(PYTHONIOENCODING="latin-1"))

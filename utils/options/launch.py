@@ -1,6 +1,7 @@
 """How a command starts and ends: its ranks, messages instead of tracebacks, exit statuses."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -81,6 +82,8 @@ def run_command(main: Callable[[Sequence[str]], object]) -> None:
     """Run a command on this process's arguments, and turn what goes wrong into a message and a status."""
     gc.set_threshold(200_000)  # at the default, collections add seconds to importing torch and transformers
     forbid_downloaded_code()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as standard error does, in a locale that lacks a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(sys.argv[1:])
         gc.freeze()  # and one more second to exiting
