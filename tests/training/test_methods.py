@@ -15,6 +15,7 @@ from tercet.training.stages import parse
 from tercet.training.step3_rlhf_finetuning import train as step3
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.update import Updates
+from tercet.utils import log
 from tercet.utils.errors import UserError
 from tercet.utils.generation.actor import Actor
 from tercet.utils.generation.draw import Answer, Rule
@@ -178,6 +179,13 @@ def test_distillation_follows_the_sign(optimise, assets, monkeypatch, sign):
     assert "KL to the teacher" in " ".join(found["verdict"]["text"])
 
 
+@pytest.mark.slow
+def test_a_long_evaluation_shows_its_progress(optimise, monkeypatch, capsys):
+    monkeypatch.setattr(log, "SECONDS_BETWEEN_LINES", 0)
+    answers = 4 * summary(optimise("letter", max_steps=1))["rows"]["held_out"]
+    assert f"Answering held-out prompts {answers}/{answers}" in capsys.readouterr().err
+
+
 def test_a_teacher_adds_to_the_rewards_advantage(optimise, assets, updates):
     flags = {"actor_model_name_or_path": assets / "base", "algorithm": "dr_grpo", "max_steps": 1, "eval_fraction": 0}
     optimise("letter", teacher_model_name_or_path=assets / "sft", distill_coef=0.5, **flags)
@@ -218,6 +226,13 @@ def test_a_student_takes_the_teachers_template_and_end_token(optimise, tmp_path)
         ("It is 12.", r"Add them, which gives $\boxed{12}$.", 1),
         ("It is 12.", None, None),
         ("It is 0.", 0, 1),
+        ("It is 0.00002.", 2e-5, 1),
+        ("It is 0.00003.", 2e-5, 0),
+        ("It is 1203.", "1.203e3", 1),
+        ("It is 1203.", "1\xa0203", 1),
+        ("It is 1203.", "１２０３", 1),
+        ("It is 18.", "€18", 1),
+        (r"\boxed{2e - 1}", "2e-1", 1),
         ("It is $\\boxed{18}$\n#### Check\nYes.", 18, 1),
     ],
 )

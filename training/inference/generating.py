@@ -67,8 +67,8 @@ def _answer_the_rest(answerer: Answerer, flags: GenerateFlags, file: AnswerFile)
         rollouts = replace(rollouts, top_k=flags.top_k or ALL, top_p=flags.top_p)
         for first in range(done, len(prompts), chunk):
             some = prompts.subset(np.arange(first, last := min(first + chunk, len(prompts))))
-            rollouts.actor.sampler.watcher = partial(_show_share, show, first, last)
-            rollout = rollouts(some, copies, STREAM, flags.temperature, first)
+            with rollouts.actor.sampler.watched(partial(_show_share, show, first, last)):
+                rollout = rollouts(some, copies, STREAM, flags.temperature, first)
             lines = _lines(rollout, rewards(rollout, TrainerState()), answerer)
             groups = [lines[start : start + copies] for start in range(0, len(lines), copies)]
             kept = list(chain.from_iterable(_kept(group, flags) for group in groups))
@@ -80,8 +80,7 @@ def _answer_the_rest(answerer: Answerer, flags: GenerateFlags, file: AnswerFile)
 
 
 def _show_share(show: Callable[[int, str], None], first: int, last: int, share: float) -> None:
-    if answered := int(share * (last - first)):
-        show(first + answered, "")
+    show(first + math.ceil(share * (last - first)), "")
 
 
 def _lines(rollout: Rollout, scores: Scores, answerer: Answerer) -> list[Line]:

@@ -15,6 +15,7 @@ from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.scorers import JUDGE
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
 from tercet.training.step3_rlhf_finetuning.verdict import ACCURACIES, Outcome
+from tercet.utils import log
 from tercet.utils.data.rows import Selection
 
 STREAM = 0  # every exam draws the same noise, so only the policy differs between two
@@ -32,7 +33,7 @@ class Exam:
     def __call__(self, progress: TrainerState) -> tuple[Rollout, dict[str, float], list[Outcome]]:
         """The answers, their figures, and an outcome for each prompt."""
         size = self.flags.answers_per_held_out_prompt
-        rollout = self.rollouts(self.prompts, size, STREAM, self.flags.eval_temperature)
+        rollout = self._answers(size, self.flags.eval_temperature)
         scores = self.rewards(rollout, progress, held_out=True)
         figures = {"reward": math.nan} | scores.figures() | describe_answers(rollout)
         outcomes = _outcomes(rollout)
@@ -41,7 +42,7 @@ class Exam:
             if self.flags.eval_temperature != 0:
                 share = _means(_right(marks), size)
                 columns |= {"avg_at_k": share, "pass_at_k": np.ceil(share)}
-                greedy = self.rollouts(self.prompts, 1, STREAM, temperature=0)
+                greedy = self._answers(1, temperature=0)
                 marks = self.rewards.marks(greedy, progress, check)
                 for outcome, other in zip(outcomes, _outcomes(greedy), strict=True):
                     outcome |= {"greedy_answer": other["answer"], "k": size}
@@ -50,6 +51,14 @@ class Exam:
             outcome |= {name: float(values[place]) for name, values in columns.items()}
         accuracies = {name: float(_means(columns[name], len(outcomes))[0]) for name in ACCURACIES if name in columns}
         return rollout, {"reward": figures["reward"]} | accuracies | figures, outcomes
+
+    def _answers(self, copies: int, temperature: float | None) -> Rollout:
+        count = len(self.prompts) * copies
+        with (
+            log.progress("Answering held-out prompts", count) as show,
+            self.rollouts.actor.sampler.watched(lambda share: show(round(share * count), "")),
+        ):
+            return self.rollouts(self.prompts, copies, STREAM, temperature)
 
 
 def _outcomes(rollout: Rollout) -> list[Outcome]:

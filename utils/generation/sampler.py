@@ -29,7 +29,7 @@ class Sampler:
         """`size` grows to suit longer requests. transformers' `generate` gets `plain_rows` at a time."""
         self.rule, self.size, self.keep_cache, self.plain_rows = rule, size, keep_cache, plain_rows or size.rows
         self.given_up: set[str] = set()
-        self.watcher: Callable[[float], None] = lambda _: None  # gets the share of requests that are answered
+        self._watcher: Callable[[float], None] | None = None
         self._decoder: Decoder | None = None
         self._addresses: list[int] = []
         self._failures: dict[str, str] = {}
@@ -48,7 +48,8 @@ class Sampler:
             while schedule.busy:
                 for job in schedule.advance():
                     schedule.release(job)
-                self.watcher(1 - (len(schedule.live) + len(schedule.waiting)) / len(jobs))
+                if self._watcher and (answered := len(jobs) - len(schedule.live) - len(schedule.waiting)):
+                    self._watcher(answered / len(jobs))
         return [jobs[at].answer for at in range(len(jobs))]
 
     @contextmanager
@@ -61,6 +62,15 @@ class Sampler:
                 policy(policy.feed(batch, batch.last))
         if not self.keep_cache:
             self._decoder = None
+
+    @contextmanager
+    def watched(self, watcher: Callable[[float], None]) -> Iterator[None]:
+        """`watcher` hears which share of a call's requests is answered."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
 
     def agree_on_graphs(self) -> None:
         """What has failed on any rank is given up on all, which must call this together."""
