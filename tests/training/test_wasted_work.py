@@ -10,6 +10,7 @@ from pytest import approx
 from tercet.training.step3_rlhf_finetuning.update import Objective
 from tercet.utils.engine.runner import Runner
 from tercet.utils.engine.trainer import Trainer
+from tercet.utils.generation.decoder import Decoder
 from tercet.utils.models import alignment, chunks, head
 from tests.support import metrics, save_model, summary, tercet, weights
 
@@ -84,3 +85,16 @@ def test_an_odd_output_layer_is_padded_only_in_memory(train, interrupted, tmp_pa
     assert metrics(folder, "loss") == approx(metrics(expected, "loss"), abs=0.01)
     torch.testing.assert_close(weights(folder), weights(expected), atol=0.01, rtol=0)
     assert len(transformers.AutoModelForCausalLM.from_pretrained(folder).lm_head.weight) == rows
+
+
+@pytest.mark.parametrize("dtype", ["fp32", pytest.param("bf16", marks=pytest.mark.cuda)])
+@pytest.mark.slow
+def test_an_evaluation_decodes_more_answers_at_once_than_a_small_step_has(optimise, dtype):
+    flags = {"per_device_generation_batch_size": 2, "max_answer_seq_len": 80, "max_steps": 1, "dtype": dtype}
+    with calls(Decoder, "decode") as decode:
+        answers = 4 * summary(optimise("letter", **flags))["rows"]["held_out"]
+    widest = max(len(call.args[1]) for call in decode.call_args_list)
+    if dtype == "fp32":
+        assert widest == answers and 2 in {call.args[0].space.rows for call in decode.call_args_list}
+    else:
+        assert 2 < widest < answers and decode.call_args.args[0].space.tokens <= 2 * (48 + 80)

@@ -9,7 +9,7 @@ from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
 from tercet.training.step3_rlhf_finetuning.teacher import Teacher
 from tercet.utils.data.encoding import Encoding
-from tercet.utils.data.rows import Blocks
+from tercet.utils.data.rows import Blocks, Rows
 from tercet.utils.data.sources import open_source
 from tercet.utils.data.splits import load_rows, load_splits
 from tercet.utils.engine.from_checkpoint import open_model
@@ -59,7 +59,7 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     sizes, micro_batch = _sizes(flags)
     return RLHFPlan(
         *(flags, contract, splits, splits.train, splits.held_out, roles, sizes, micro_batch),
-        generation=_generation(flags, sizes, answer_tokens),
+        generation=_generation(flags, sizes, answer_tokens, splits.held_out),
         also_decisive=decisive,
         concerns=scorers.doubts(),
         visitors=("reference",) if "reference" in roles and not flags.kl_coef else (),
@@ -129,12 +129,14 @@ def _sizes(flags: RLHFFlags) -> tuple[Sizes, int]:
     return Sizes(prompts * planned_ranks(flags), update * planned_ranks(flags)), micro_batch
 
 
-def _generation(flags: RLHFFlags, sizes: Sizes, answer_tokens: int) -> Generation:
+def _generation(flags: RLHFFlags, sizes: Sizes, answer_tokens: int, held_out: Rows) -> Generation:
     return Generation(
         prompts=flags.per_device_generation_batch_size,
         batches=sizes.step // planned_ranks(flags) // flags.per_device_generation_batch_size,
         copies=flags.answers_per_prompt,
         answer_tokens=answer_tokens,
+        held_out_answers=-(-len(held_out) // planned_ranks(flags)) * flags.answers_per_held_out_prompt,
+        longest_held_out=int(held_out.lengths.max(initial=0)),
         epochs=flags.ppo_epochs,
         keeps_cache=not flags.release_inference_cache,
         may_gather=not flags.unpin_actor_parameters,

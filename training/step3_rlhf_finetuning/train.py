@@ -122,10 +122,8 @@ class Reinforcement(Task):
         given = room(load := Load.of(plan))
         if load.team_size != (flags.inference_tp_size or 1):
             say(f"Rollouts use teams of {load.team_size} rank(s), which suits this actor and the number of ranks.")
-        # One size serves every call, or an answer's rounding would depend on what was sampled before it.
-        length = max(given.length, int(plan.held_out.lengths.max(initial=0)) + generation.answer_tokens)
         tokens = None if given.tokens == given.rows * given.length else given.tokens
-        size = Size(given.rows, token_budget(flags), length, tokens, generation.copies > 1)
+        size = Size(given.rows, token_budget(flags), given.length, tokens, generation.copies > 1)
         rule = Rule.of(plan.contract, self.distribution, flags.stop_strings)
         team = Team(load.team_size, self.actor.role.anatomy.split) if load.team_size > 1 else None
         sampler, probe = Sampler(rule, size, given.kept, generation.slots), plan.train.take([0])[0][0].ids

@@ -42,9 +42,9 @@ def candidates(requests: Iterable[Request]) -> int:
     return max((it.top_k for it in requests if it.top_k > 1 and (it.top_k < ALL or it.top_p < 1)), default=0)
 
 
-def needs(requests: Sequence[Request]) -> tuple[int, int]:
-    """The length and the candidates that a sampler must be opened for."""
-    return max((len(it.prompt) + it.limit for it in requests), default=1), candidates(requests)
+def needs(requests: Sequence[Request]) -> tuple[int, int, int]:
+    """The length, the candidates and the rows that a sampler must be opened for."""
+    return max((len(it.prompt) + it.limit for it in requests), default=1), candidates(requests), max(len(requests), 1)
 
 
 class Choices:

@@ -53,10 +53,10 @@ class Sampler:
         return [jobs[at].answer for at in range(len(jobs))]
 
     @contextmanager
-    def open(self, policy: Policy, length: int, ranked: int = 0) -> Iterator[Schedule]:
+    def open(self, policy: Policy, length: int, ranked: int = 0, rows: int | None = None) -> Iterator[Schedule]:
         """For requests that come, pause and go on while the weights stay the same."""
         with torch.no_grad():
-            yield Schedule(self._prepare(policy.eval(), length, ranked), self.rule)
+            yield Schedule(self._prepare(policy.eval(), length, ranked, rows or self.size.rows), self.rule)
             while policy.sharded and distributed.largest(0):  # keep serving shards to the ranks that still decode
                 batch = Batch.pack([Sample.of(_IDLE.prompt)], distributed.device())
                 policy(policy.feed(batch, batch.last))
@@ -95,10 +95,12 @@ class Sampler:
         wanted = {SHARING: self.size.grouped, FUSING: replays and device.compiles, GRAPHS: replays}
         return [means for means in wanted if wanted[means] and means not in lost]
 
-    def _prepare(self, policy: Policy, length: int, ranked: int) -> Decoder:
+    def _prepare(self, policy: Policy, length: int, ranked: int, rows: int) -> Decoder:
+        """A decoder that is not kept has no more rows than its one call needs."""
         length = length + -length % 64 if length > self.size.length else self.size.length
         self.size = replace(self.size, length=length, ranked=max(ranked, self.size.ranked))
-        size = replace(self.size, grouped=SHARING in self.means(policy))
+        rows = self.size.rows if self.keep_cache else min(rows, self.size.rows)
+        size = replace(self.size, rows=rows, grouped=SHARING in self.means(policy))
         addresses = [weight.data_ptr() for weight in policy.parameters()]  # a graph holds these
         if self._decoder is None or self._decoder.size != size or addresses != self._addresses:
             self._decoder = None  # free the old cache first

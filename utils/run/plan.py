@@ -42,6 +42,8 @@ class Generation:
     batches: int  # of those in a step
     copies: int  # answers to each prompt
     answer_tokens: int  # at most
+    held_out_answers: int  # in an evaluation
+    longest_held_out: int  # prompt
     epochs: int  # passes over the answers
     keeps_cache: bool  # while training, if it can
     may_gather: bool  # a sharded actor, if it fits

@@ -17,6 +17,7 @@ ZERO_BUCKET, PLAIN_BUCKET = 2e8, 5e8  # gradients that are reduced at once
 PASSING = "gradients and activations"
 CACHE_SHARE = 0.6  # of the free memory
 MOST_ROWS = 512  # past which a decoding step gains little from more
+HELD_OUT_ROWS = 128  # that an evaluation decodes at once, however few answers a step has
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Room:
     """What rollouts get."""
 
     rows: int  # answers at once
-    length: int  # of the longest sequence
+    length: int  # of the longest sequence in any call, or an answer's rounding would depend on the calls before it
     tokens: int  # in the cache
     kept: bool  # whether the cache and any copy of the actor stay while training, so that graphs need no new capture
 
@@ -54,18 +55,21 @@ def estimate(load: Load) -> dict[str, float]:
 def room(load: Load) -> Room:
     """The cache takes a share of what is free, but at least enough for one prompt's answers at their limit."""
     assert load.generation is not None
-    generation, anatomy, length = load.generation, load.models["actor"].anatomy, int(load.lengths.longest.max())
-    rows = generation.slots * load.team_size
+    generation, anatomy = load.generation, load.models["actor"].anatomy
+    length = max(int(load.lengths.longest.max()), generation.longest_held_out + generation.answer_tokens)
+    rows = in_a_step = generation.slots * load.team_size
     if not anatomy.packs:
         return Room(rows, length, rows * length, kept=False)
     if not anatomy.is_recurrent:  # whose state is as large for a short answer as for a long one
-        rows = max(rows, min(rows * generation.batches, MOST_ROWS))
+        in_a_step = max(rows, min(rows * generation.batches, MOST_ROWS))
+        rows = max(in_a_step, min(generation.held_out_answers * load.team_size, HELD_OUT_ROWS))
     parts, least, each = _without_rollouts(load), generation.copies * length, _cached_bytes(load)
     training, generating = parts.pop(PASSING), _generating(load, rows)
     free = load.usable - sum(parts.values()) - load.gathers_actor * load.copy_bytes(load.team_size)
     kept = load.on_gpu and generation.keeps_cache and load.team_size == 1 and free - training >= least * each
     tokens = CACHE_SHARE * (free - max(generating, training * kept)) / max(each, 1)
-    return Room(rows, length, int(min(max(tokens, least), rows * length)), kept)
+    most = (in_a_step if kept else rows) * length  # one that stays is as large as training needs
+    return Room(rows, length, int(min(max(tokens, least), most)), kept)
 
 
 def cache_room(roles: Sequence[Role], flags: JobFlags) -> int:
