@@ -86,7 +86,7 @@ def test_answers_that_never_stop_are_penalised(optimise):
     }
     found = summary(optimise("constant", eval_fraction=0.4, eval_interval=0, **flags))
     assert found["after"]["stop_rate"] > found["before"]["stop_rate"] + 0.3
-    assert any("saturated" in warning for warning in found["warnings"])
+    assert any(warning.startswith("Step 9: Rewards are saturated") for warning in found["warnings"])  # 24 answers each
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])

@@ -16,6 +16,7 @@ from tercet.utils.stats import count_distinct, sketch
 
 MISMATCH_LIMIT = 0.05  # nats a token; bf16 rounding stays well below
 FEWEST_ANSWERS = 8  # to speak of a pattern
+LEAST_SPREAD, FLAT_ANSWERS = 0.02, 200  # a rare reward is often missing from a small step, but seldom from that many
 USUAL_LENGTH = 100  # tokens in the answers for which --kl_warning is meant
 
 
@@ -48,11 +49,14 @@ def _tool_use(rollout: Rollout) -> dict[str, float]:
 class Health:
     warnings: dict[str, str] = field(default_factory=dict)  # by symptom
     first_step: dict[str, float] = field(default_factory=dict)  # its metrics
+    flat_answers: int = 0  # in the latest steps whose rewards were all alike
 
     def watch(self, step: int, now: dict[str, float], start: dict[str, float] | None, plan: RLHFPlan) -> bool:
         """Warn of each symptom once, and say whether the policy may count as the best. `start` is for evaluations."""
         if start is None:
             start = self.first_step = self.first_step or now
+            self.flat_answers = self.flat_answers + int(now["answers"]) if now["reward_spread"] < LEAST_SPREAD else 0
+            now = now | {"flat_answers": self.flat_answers}
         # A function says what is right, and a second scorer is independent. A reward model may be exploited.
         trusted = plan.scorers.check or JUDGE in plan.scorers.by_name or not plan.scorers.weights
         voucher = JUDGE if JUDGE in now else "reward" if trusted else ""
@@ -92,10 +96,11 @@ def symptoms(now: Mapping[str, float], start: Mapping[str, float], kl_limit: flo
             f"{now[f'{name}/cut']} of {now['answers']} answers were too long for {name} with their prompts, so it "
             "scored only a part. Lower the length limits, or use a scorer with more positions."
         )
-    if enough and now.get("reward_spread", 1.0) < 0.02:
+    if now.get("flat_answers", 0) >= FLAT_ANSWERS:
         found["saturated"] = (
-            "Rewards are saturated: all answers get nearly the same score, so there is little to learn from. "
-            "Use a reward that tells them apart, or stop here."
+            f"Rewards are saturated: the last {now['flat_answers']} answers got nearly the same score as the others in "
+            "their step, so there is little to learn from. If they are right, stop here. If they are wrong, add easier "
+            "prompts, or use a reward that tells them apart."
         )
     if enough and now.get("masked", 0) > 0.5:
         found["masked"] = (
