@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tarfile
 import time
 from pathlib import Path
 
@@ -15,14 +14,7 @@ from safetensors.torch import load_file
 from tercet.utils.errors import TercetError, UserError
 from tests.support import metrics, read_rows, summary, tercet, weights
 
-
-@pytest.fixture
-def commands(tmp_path, monkeypatch):
-    """Work among the stored runs, and return the command that made each."""
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return {name: command.split() for name, command in json.loads(Path("commands.json").read_text()).items()}
+ARCHIVE = "format-1.tar.gz"
 
 
 @pytest.mark.parametrize(
