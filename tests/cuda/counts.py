@@ -83,7 +83,8 @@ class Waits(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         placed = any(isinstance(it, torch.device) for it in (*args, *kwargs.values()))
         # Libraries call `to` on what is on the device already, which the stand-in cannot tell from an upload.
-        uploads = name == "tensor" or (name == "to" and "/tercet/" in sys._getframe(1).f_code.co_filename)
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tercet.")
+        uploads = name == "tensor" or (name == "to" and is_ours)
         if name in self.VALUES or (uploads and placed and not kwargs.get("non_blocking")):
             self.counts["waits"] += 1
         return function(*args, **kwargs)
