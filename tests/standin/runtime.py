@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 DOWNLOADS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu}  # on a CPU, these call no operator
 SIZED_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+ALSO_WAITING = set()  # operators that wait only on some GPUs, for a test to name
 
 
 class NoDownloads(TorchFunctionMode):
@@ -31,7 +32,7 @@ class NoWaits(TorchDispatchMode):
         elif operator is aten.lift_fresh.default:  # `torch.tensor([...])` uploads; a lone number is only an argument
             waits = args[0].ndim > 0
         else:
-            waits = bool(SIZED_BY_VALUES.intersection(operator.tags))
+            waits = bool(SIZED_BY_VALUES.intersection(operator.tags)) or operator in ALSO_WAITING
         if waits:
             raise RuntimeError(f"called a synchronizing CUDA operation ({operator})")
         return operator(*args, **(kwargs or {}))
@@ -87,10 +88,18 @@ class Cuda:
     max_memory_allocated = Cpu().peak_memory
 
     def __init__(self):
-        self.counts, self._debugging = Counter(), ExitStack()
+        self.counts, self._debugging, self.free_memory = Counter(), ExitStack(), 80 * GIB
 
     def get_device_properties(self, _):
         return SimpleNamespace(name="GPU stand-in", total_memory=80 * GIB, major=9)
+
+    def mem_get_info(self, _):
+        return self.free_memory, 80 * GIB
+
+    def memory_reserved(self):
+        return 0
+
+    memory_allocated = memory_reserved
 
     def synchronize(self, *_):
         pass

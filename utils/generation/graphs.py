@@ -16,7 +16,7 @@ def bucket(rows: int, most: int) -> int:
 class Graphs:
     """Captures `step(size)` for every bucket. That must work in place on tensors that never move.
 
-    Some models (experts, dynamic RoPE) make the host wait, which a graph cannot do. That raises a RuntimeError.
+    A step that makes the host wait, which a graph cannot do, raises a RuntimeError.
     """
 
     def __init__(self, gpu: Gpu, step: Callable[[int], None], most: int) -> None:

@@ -116,7 +116,7 @@ class Sampler:
             assert isinstance(gpu, hardware.Gpu)
             decoder.load([])
             try:
-                with fusing(decoder.policy.body) if FUSING in means else nullcontext():
+                with decoder.policy.for_graphs(gpu), fusing(decoder.policy.body) if FUSING in means else nullcontext():
                     decoder.run = Graphs(gpu, decoder.step, decoder.space.rows)
             except RuntimeError as error:
                 self._failures[FUSING if FUSING in means else GRAPHS] = first_line(error)

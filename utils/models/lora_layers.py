@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from tercet.utils.models.expert_layers import GROUPED, WITHOUT_WAITS, Product
+
 
 def take_over(model: nn.Module) -> list[nn.Module]:
     """Returns the layers that read their children's weights without calling them."""
@@ -56,17 +58,34 @@ class _AdaptedExperts(lora.ParamWrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         experts = self.get_base_layer()
-        if hasattr(experts, "is_transposed") and experts.config._experts_implementation != "grouped_mm":
-            return super().forward(*args, **kwargs)
+        if hasattr(experts, "is_transposed") and experts.config._experts_implementation in (GROUPED, WITHOUT_WAITS):
+            return self.base_layer(*args, **kwargs | {"adapters": (*kwargs.get("adapters", ()), self)})
         with _AddingAdapter(self) as adding:
             outputs = self.base_layer(*args, **kwargs)
         if not adding.products:
             raise RuntimeError(f"{type(experts).__name__} multiplies with its experts in a way that LoRA cannot follow")
         return outputs.to(args[0].dtype) if args else outputs
 
+    def added_to(self, outputs: Tensor, inputs: Tensor, product: Product, is_transposed: bool) -> Tensor:
+        """`is_transposed` says whether the layer stores its stack as [experts, inputs, outputs]."""
+        if self.disable_adapters:
+            return outputs.float()
+        (name,) = self.active_adapters
+        down, up = _by_expert(self, self.lora_A[name].weight, self.lora_B[name].weight)
+        if self._did_swap_in_out_features == is_transposed:  # peft took the stack the other way round
+            down, up = up.mT, down.mT
+        spare = -down.shape[2] % 8  # the grouped kernel wants rows of whole 16 bytes
+        down, up = (
+            nn.functional.pad(down, (0, spare)).contiguous(),
+            nn.functional.pad(up, (0, 0, 0, spare)).contiguous(),
+        )
+        return outputs.float().add(product(product(inputs, down), up), alpha=self.scaling[name])
+
 
 class _AddingAdapter(TorchFunctionMode):
-    def __init__(self, layer: Any) -> None:
+    """Finds the products with an adapter's stack inside a forward pass of transformers' own."""
+
+    def __init__(self, layer: _AdaptedExperts) -> None:
         super().__init__()
         self.layer, self.weight, self.products = layer, layer.get_param(), 0
 
@@ -80,19 +99,7 @@ class _AddingAdapter(TorchFunctionMode):
         def product(inputs: Tensor, weights: Tensor) -> Tensor:
             return function(inputs.to(weights.dtype), weights, *args[2:], **kwargs)
 
-        outputs = product(args[0], args[1]).float()
-        if self.layer.disable_adapters:
-            return outputs
-        (adapter,) = self.layer.active_adapters
-        down, up = _by_expert(self.layer, self.layer.lora_A[adapter].weight, self.layer.lora_B[adapter].weight)
-        if self.layer._did_swap_in_out_features == (args[1] is self.weight):  # peft took the stack the other way round
-            down, up = up.mT, down.mT
-        spare = -down.shape[2] % 8  # the grouped kernel wants rows of whole 16 bytes
-        down, up = (
-            nn.functional.pad(down, (0, spare)).contiguous(),
-            nn.functional.pad(up, (0, 0, 0, spare)).contiguous(),
-        )
-        return outputs.add(product(product(args[0], down), up), alpha=self.layer.scaling[adapter])
+        return self.layer.added_to(product(*args[:2]), args[0], product, args[1] is self.weight)
 
 
 class _Adapted(lora.Linear):

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tercet.utils import distributed
+from tercet.utils import distributed, hardware
 from tercet.utils.batch import Batch, Ints, Sample, pad, upload
-from tercet.utils.models import attention, head
+from tercet.utils.models import attention, expert_layers, head
 from tercet.utils.models.attention import Attention, Packed
 from tercet.utils.models.boundaries import Boundaries
 from tercet.utils.models.chunks import Chunk, chunk_count, in_chunks
@@ -62,6 +62,8 @@ class Network(nn.Module):
         self._body = (body_of(model),)  # in a tuple, or it would be listed twice
         self.boundaries = Boundaries(self.body if self.packable else nn.Module())
         self._plain_attention = model.config.get_text_config()._attn_implementation
+        self._has_expert_layers = self.packable and expert_layers.has_expert_layers(self.body)
+        self._use_experts(expert_layers.STOCK)
 
     @property
     def body(self) -> Any:
@@ -76,6 +78,17 @@ class Network(nn.Module):
         self.boundaries.now.clear()
         if self.packable:
             self.body.set_attn_implementation(attention.NAME if capabilities.packs else self._plain_attention)
+        self._use_experts(expert_layers.GROUPED if capabilities.packs else expert_layers.STOCK)
+
+    @contextmanager
+    def for_graphs(self, gpu: hardware.Gpu) -> Iterator[None]:
+        """Inside, expert layers run in a way that a CUDA graph can capture on this GPU."""
+        if self._has_expert_layers:
+            self._use_experts(expert_layers.implementation_for_graphs(gpu, self.model.dtype))
+        try:
+            yield
+        finally:
+            self._use_experts(expert_layers.GROUPED)
 
     @contextmanager
     def plainly(self) -> Iterator[None]:
@@ -139,6 +152,10 @@ class Network(nn.Module):
         if self.router_logits is not None:
             self.router_logits += [it.reshape(-1, it.shape[-1])[tokens] for it in output.router_logits]
         return (output.logits if "logits" in output else output[0]).flatten(0, 1)
+
+    def _use_experts(self, implementation: str) -> None:
+        if self._has_expert_layers:
+            self.body.set_experts_implementation(implementation)
 
     def _lengths(self, batch: Batch) -> Ints:
         if not self.answer_room or self.boundaries.rope_switch is None:
