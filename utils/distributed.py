@@ -92,6 +92,12 @@ def largest(value: int) -> int:
     return int(shared)
 
 
+def available_memory() -> int:
+    """The least that any rank's device has available now, so that all ranks size their work alike."""
+    own = hardware.current().available_memory()
+    return -largest(-own) if hardware.current().is_gpu else own
+
+
 def barrier() -> None:
     largest(0)
 

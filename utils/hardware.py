@@ -18,6 +18,8 @@ from torch import Tensor
 from tercet.utils.errors import UserError, first_line
 
 GIB = 2**30
+RUNTIME_BYTES = GIB  # of a GPU, for CUDA's context, NCCL's buffers and the kernels' workspaces
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set counts
 Step = Callable[[], None]
 
 
@@ -33,6 +35,10 @@ class Cpu:
     @property
     def memory(self) -> int:
         return psutil.virtual_memory().total
+
+    def available_memory(self) -> int:
+        """All of it. What other programs hold changes by the second, and a run should not depend on that."""
+        return self.memory
 
     def has_flash(self, dtype: torch.dtype) -> bool:
         return False
@@ -70,6 +76,15 @@ class Gpu:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.place}), {self.memory / GIB:.0f} GiB"
+
+    def available_memory(self) -> int:
+        """The card's memory, less what other processes and this one's tensors hold now.
+
+        That is counted in whole GiB beyond the runtime's own, so a card that nobody else uses always gives the same.
+        """
+        cuda = self._cuda
+        free = cuda.mem_get_info(self.place)[0] + cuda.memory_reserved() - cuda.memory_allocated()
+        return self.memory - max(round((self.memory - free - RUNTIME_BYTES) / GIB), 0) * GIB
 
     def has_flash(self, dtype: torch.dtype) -> bool:
         return self._ampere and dtype in (torch.bfloat16, torch.float16)
@@ -141,12 +156,20 @@ def _own_gpu() -> Gpu:
     if index >= count:
         raise UserError(f"This node has at least {index + 1} ranks, but only {count} GPUs are visible.")
     place = torch.device("cuda", index)
+    _use_expandable_segments()
     try:
         torch.cuda.set_device(place)
         torch.ones(1, device=place).item()  # fails if torch has no kernels for this GPU
     except RuntimeError as error:
         raise _unusable(first_line(error)) from error
     return Gpu(place)
+
+
+def _use_expandable_segments() -> None:
+    """Packed batches all differ in size. In fixed segments, the gaps between them would waste up to a third."""
+    given = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
+    if "expandable_segments" not in given and "cudaMallocAsync" not in given:
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (given, "expandable_segments:True"))))
 
 
 def _machine_has_gpu() -> bool:

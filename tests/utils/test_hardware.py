@@ -8,6 +8,7 @@ import torch
 
 from tercet.utils import distributed, hardware
 from tercet.utils.errors import UserError
+from tests import standin
 
 settle = hardware.current.__wrapped__
 
@@ -29,6 +30,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
         monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
+        monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda _: None)
         monkeypatch.setattr(hardware, "Gpu", lambda place: place)
 
     return install
@@ -59,6 +61,31 @@ def test_a_gpu_beside_a_torch_without_cuda_is_refused(tmp_path):
 def test_a_rank_takes_its_own_gpu_or_the_only_one_that_it_sees(gpus, visible, index):
     gpus(visible, local_rank=3)
     assert settle() == torch.device("cuda", index) and os.environ["LOCAL_RANK"] == str(index)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (None, ["expandable_segments:True"]),
+        ("max_split_size_mb:64", ["max_split_size_mb:64,expandable_segments:True"]),
+        ("expandable_segments:False", []),
+    ],
+)
+def test_segments_are_expandable_unless_the_user_has_chosen(gpus, monkeypatch, given, expected):
+    settings = []
+    gpus(1, local_rank=0)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+    if given:
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", given)
+    settle()
+    assert settings == expected
+
+
+@pytest.mark.parametrize(("free_gib", "available_gib"), [(79.5, 80), (78.8, 80), (49.2, 50)])
+def test_only_what_others_hold_is_taken_off_a_gpus_memory(free_gib, available_gib):
+    with standin.installed() as cuda:
+        cuda.free_memory = int(free_gib * hardware.GIB)
+        assert distributed.available_memory() == available_gib * hardware.GIB
 
 
 def test_more_ranks_than_gpus_are_refused(gpus):

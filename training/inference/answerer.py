@@ -76,11 +76,12 @@ class Answerer:
     @contextmanager
     def loaded(self, copies: int) -> Iterator[tuple[Rollouts, Rewards]]:
         flags, length = self.flags, int(self.prompts.lengths.max()) + self.limit
+        rows = min(self.rows, len(self.prompts) * copies)
+        tokens = cache_room(list(self.roles.values()), flags, rows, length)
         with ExitStack() as held:
             runners = {name: held.enter_context(closing(Runner(name, it, flags))) for name, it in self.roles.items()}
             distribution = Distribution(flags.temperature or 1.0, len(self.contract.tokenizer))
             runners["actor"].network.answer_room = self.limit
-            rows, tokens = min(self.rows, len(self.prompts) * copies), cache_room(list(self.roles.values()), flags)
             size = Size(rows, token_budget(flags), length, tokens, grouped=copies > 1)
             rule = Rule.of(self.contract, distribution, flags.stop_strings)
             plain_rows = flags.per_device_generation_batch_size or PLAIN_ROWS

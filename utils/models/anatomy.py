@@ -6,11 +6,12 @@ from functools import cached_property
 from torch import nn
 
 from tercet.utils.models import four_bit
-from tercet.utils.models.experts import expert_weights
+from tercet.utils.models.attention import Layer
+from tercet.utils.models.experts import ExpertSizes, expert_weights
 from tercet.utils.models.lora import adapted_weights
 from tercet.utils.models.networks import Network
 from tercet.utils.models.tensor_parallel import Split
-from tercet.utils.models.verify import foresees_fast_path
+from tercet.utils.models.verify import foreseen_attention
 from tercet.utils.options.flags import ModelOptions
 
 
@@ -45,12 +46,29 @@ class Anatomy:
         return sum(layer.weight.numel() for layer in four_bit.quantisable(self._network.body).values())
 
     @cached_property
+    def largest_quantisable(self) -> int:
+        return max((layer.weight.numel() for layer in four_bit.quantisable(self._network.body).values()), default=0)
+
+    @cached_property
     def split(self) -> Split:
         return Split.of(self._network)
 
-    @cached_property
+    @property
     def packs(self) -> bool:
-        return foresees_fast_path(self._network)
+        return self._foreseen is not None
+
+    @property
+    def writes_scores(self) -> bool:
+        """Whether some layer on the fast path needs attention scores that no fused kernel gives."""
+        return any(layer.needs_scores for layer in self._foreseen or ())
+
+    @cached_property
+    def experts(self) -> ExpertSizes:
+        return ExpertSizes.of(self._network.body, self.config.hidden_size, self.experts_per_token)
+
+    @cached_property
+    def _foreseen(self) -> list[Layer] | None:
+        return foreseen_attention(self._network)
 
     @property
     def is_recurrent(self) -> bool:

@@ -1,12 +1,16 @@
-"""Mixtures of experts: where their weights are, and the routers' balancing loss."""
+"""Mixtures of experts: where their weights are, their sizes, and the routers' balancing loss."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from tercet.utils.models.boundaries import names_used
+from tercet.utils.models.expert_layers import activation
+
+USUAL_GATE = 3  # vectors of the inner width that a SwiGLU gate keeps for the backward pass
 
 
 def expert_weights(body: nn.Module) -> dict[str, nn.Parameter]:
@@ -22,6 +26,40 @@ def expert_weights(body: nn.Module) -> dict[str, nn.Parameter]:
         for own, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3 and "expert" in name
     }
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    """For one token, in all expert layers together."""
+
+    weights: int = 0  # that it is multiplied with, if it goes only through its chosen experts
+    outer: int = 0  # values that go into experts. As many come out.
+    inner: int = 0  # values between the experts' two products
+    gate: float = 0.0  # values that their activation functions keep for the backward pass
+
+    @classmethod
+    def of(cls, body: nn.Module, width: int, chosen: int) -> Self:
+        weights, outer, inner, gate = 0, 0, 0, 0.0
+        for name, stack in expert_weights(body).items():
+            weights += stack[:chosen].numel()
+            if name.endswith(".down_proj"):
+                layer, inner_width = body.get_submodule(name.removesuffix(".down_proj")), stack[0].numel() // width
+                selects = hasattr(layer, "is_transposed")  # the others, such as Llama 4's, run every expert
+                rows = chosen if selects else len(stack)
+                outer += rows * width
+                inner += rows * inner_width
+                gate += rows * (_kept_by_activation(layer, inner_width) if selects else USUAL_GATE * inner_width)
+        return cls(weights, outer, inner, gate)
+
+
+@torch.enable_grad()
+def _kept_by_activation(layer: Any, inner_width: int) -> float:
+    """The values that it keeps of one row for the backward pass. Views of one tensor count once."""
+    kept: list[Tensor] = []
+    row = torch.zeros(1, inner_width * (2 if layer.has_gate else 1), requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: row):
+        activation(layer)(row)
+    return sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in kept}.values()) / row.itemsize
 
 
 def balancing_weight(config: Any) -> float:

@@ -65,17 +65,18 @@ def objection(subject: str, check: Callable[[], None], recover: Recovery) -> str
 
 
 @torch.no_grad()
-def foresees_fast_path(network: Network) -> bool:
-    """For a network without weights: whether it passes the checks that need none."""
+def foreseen_attention(network: Network) -> list[Layer] | None:
+    """What the layers of a network without weights ask of attention. None if a check that needs no weights fails."""
     if not network.packable:
-        return False
+        return None
+    watched = _Watched(_trial_batch(network, torch.device("meta")), network.sharded, computes=False)
     try:
-        _packed_states(network, _trial_batch(network, torch.device("meta")), computes=False)
+        _packed_states(network, watched)
     except (DeclinedError, TypeError):
-        return False
+        return None
     except FAULTS:  # it needs values, as a router does, and raised no objection up to there
-        return True
-    return True
+        pass
+    return watched.layers
 
 
 def require_within_noise(subject: str, found: Tensor, expected: Tensor, jittered: Tensor) -> None:
@@ -120,7 +121,7 @@ def _check_head(policy: Policy) -> None:
 
 def _check_body(network: Network) -> None:
     batch = _trial_batch(network, distributed.device())
-    packed = _packed_states(network, batch)
+    packed = _packed_states(network, _Watched(batch, network.sharded))
     network.enable(Capabilities())
     plain = network.states(batch, _everywhere(batch))
     with rounding_differently(network):
@@ -170,12 +171,11 @@ class _Watched(Packed):
         return super().__call__(query, key, value, layer) if self.computes else query
 
 
-def _packed_states(network: Network, batch: Batch, computes: bool = True) -> Tensor:
+def _packed_states(network: Network, watched: _Watched) -> Tensor:
     """Declines a model that mixes tokens in a way that a few of them could not reveal."""
     config, kinds = network.model.config.get_text_config(), _require_known_layers(network)
-    watched = _Watched(batch, network.sharded, computes)
     network.enable(hoped_for(network))
-    states = network.packed_states(replace(network.feed(batch, _everywhere(batch)), attention=watched))
+    states = network.packed_states(replace(network.feed(watched.batch, _everywhere(watched.batch)), attention=watched))
     if not watched.layers and not network.boundaries.recurrent_layers:
         raise DeclinedError("its attention cannot be replaced")
     slides = "sliding_attention" in kinds and getattr(config, "sliding_window", None)

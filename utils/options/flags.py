@@ -217,7 +217,7 @@ class JobFlags(DataFlags):
 
     # Memory
     device_memory_gb: Neutral[Positive[float | None]] = None
-    """The memory of one GPU, for a dry run elsewhere, or to keep the sampler's cache within. Default: this one's."""
+    """One GPU's memory in GiB, for a dry run elsewhere or to limit the sampler's cache. Default: what is free here."""
 
     # Cluster
     num_gpus: Neutral[Positive[int | None]] = None

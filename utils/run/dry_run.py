@@ -82,8 +82,11 @@ def _schedule_line(plan: Plan[TrainFlags]) -> str:
 
 
 def _device(plan: Plan[TrainFlags]) -> str:
-    device = f"a GPU of {plan.flags.device_memory_gb:g} GiB" if plan.flags.imagines_gpu else hardware.current()
-    return f"{device}, in {plan.precision}"
+    if plan.flags.imagines_gpu:
+        return f"a GPU of {plan.flags.device_memory_gb:g} GiB, in {plan.precision}"
+    taken = (hardware.current().memory - plan.available_memory) / hardware.GIB
+    in_use = f" of which {taken:.0f} are already in use" if taken else ""
+    return f"{hardware.current()}{in_use}, in {plan.precision}"
 
 
 def _concerns(plan: Plan[TrainFlags]) -> list[str]:

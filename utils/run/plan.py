@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from tercet.utils import distributed
 from tercet.utils.batch import Ints
 from tercet.utils.data.encoding import UNLIMITED, USUAL_LENGTH, Encoding, Kind
 from tercet.utils.data.rows import Rows
@@ -69,6 +70,7 @@ class Plan(Generic[F]):
     also_decisive: dict[str, Any] = field(default_factory=dict)
     concerns: Sequence[str] = ()
     visitors: tuple[str, ...] = ()  # the roles that are loaded only while an evaluation needs them
+    available_memory: int = field(default_factory=distributed.available_memory)  # before any of its weights load
 
     @property
     def steps_per_epoch(self) -> int:

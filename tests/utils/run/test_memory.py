@@ -240,11 +240,12 @@ LONG = ["--actor_lora_dim", "16", "--actor_gradient_checkpointing", "--max_answe
 
 
 @pytest.mark.slow
-def test_the_cache_takes_what_is_free_and_needs_room_for_one_group(dry_run):
+def test_the_cache_takes_what_is_free_and_needs_room_for_one_answer(dry_run):
     reports = [dry_run("rlhf", *LONG, memory=memory) for memory in (48, 80)]
     small, large = (float(re.search(r"generation ([\d.]+)", report)[1]) for report in reports)
     assert large > small + 10 and not any("does not fit" in report for report in reports)
-    assert "lower --num_generations" in dry_run("rlhf", *LONG, "--num_generations", "128")
+    assert "per GPU: 42.2 of 48" in reports[0]  # all that is usable
+    assert "does not fit" not in dry_run("rlhf", *LONG, "--num_generations", "128")
 
 
 def test_on_the_plain_path_the_advice_is_fewer_answers_at_a_time(dry_run, monkeypatch):

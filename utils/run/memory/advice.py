@@ -54,6 +54,8 @@ def flags_that_fit(load: Load) -> str | None:
 def _last_resort(load: Load) -> str:
     smallest = estimate(_with(list(_economies(load)), load))
     if smallest.get("generation", 0) > load.usable / 2:
+        if load.models["actor"].anatomy.packs:
+            return "The cache cannot hold even one answer at its limit: lower --max_answer_seq_len."
         return "One prompt's answers are too many or too long: lower --num_generations or --max_answer_seq_len."
     if smallest["gradients and activations"] > load.usable / 2 and load.ranks > 1:
         return "The longest rows are too long: lower the length limits."

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from tercet.utils import hardware
+from tercet.utils import distributed, hardware
+from tercet.utils.engine.balancing import token_budget
 from tercet.utils.engine.role import Role
+from tercet.utils.models.attention import QUERIES_AT_ONCE
 from tercet.utils.models.chunks import chunk_count
 from tercet.utils.models.four_bit import BYTES_PER_WEIGHT
 from tercet.utils.options.flags import JobFlags
@@ -15,7 +18,9 @@ FP32 = 4
 LIVE_UNDER_ZERO_3 = 1e9  # DeepSpeed's stage3_max_live_parameters
 ZERO_BUCKET, PLAIN_BUCKET = 2e8, 5e8  # gradients that are reduced at once
 PASSING = "gradients and activations"
-CACHE_SHARE = 0.6  # of the free memory
+CPU_CACHE_SHARE = 0.6  # of the free memory, which on a CPU other programs use too
+LOGIT_COPIES = 4  # of a row's logits, while its token is drawn
+SCORE_BYTES = 5 * FP32  # for each attention score that is written out, with its copies
 MOST_ROWS = 512  # past which a decoding step gains little from more
 HELD_OUT_ROWS = 128  # that an evaluation decodes at once, however few answers a step has
 
@@ -40,20 +45,46 @@ class Room:
     kept: bool  # whether the cache and any copy of the actor stay while training, so that graphs need no new capture
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """The bytes that the sampler takes beside the weights."""
+
+    per_token: float  # that the cache has room for
+    step: float  # for a decoding step. CUDA graphs hold on to these between steps.
+    reading: float  # for a pass over prompts
+
+    @classmethod
+    def of(cls, model: Model, rows: int, tokens_read: int, longest_read: int, team_size: int = 1) -> Self:
+        anatomy, layers, cached = model.anatomy, model.anatomy.config.num_hidden_layers, cache_per_token(model)
+        # Moving answers within the cache copies one layer's keys or values at a time, and so does attention that
+        # writes its scores out.
+        passing = (cached / 2 + anatomy.writes_scores * (cached / 2 + anatomy.heads * SCORE_BYTES)) / layers
+        reading = tokens_read * _per_token(model, longest_read) / layers * 2 / 3 + _block_of_scores(model, longest_read)
+        drawing = rows * anatomy.vocabulary * LOGIT_COPIES * FP32
+        return cls((cached + passing) / team_size, drawing + _unpacked_weights(model), reading)
+
+    def tokens_in(self, free: float, on_gpu: bool, training: float = 0.0) -> int:
+        """How many the cache may hold. `training` are the bytes that must fit beside it, if it stays."""
+        rest = free - self.step - max(self.reading, training)
+        return int(rest * (1 if on_gpu else CPU_CACHE_SHARE) / max(self.per_token, 1))
+
+
 def estimate(load: Load) -> dict[str, float]:
     """By what holds them. Models train one at a time, and not while answers are generated."""
     parts = _without_rollouts(load)
     if load.generation is None:
         return parts
     given = room(load)
-    held = given.tokens * _cached_bytes(load) + load.gathers_actor * load.copy_bytes(load.team_size)
-    if (generating := held + _generating(load, given.rows)) > held * given.kept + parts[PASSING]:
-        return parts | {PASSING: 0.0, "generation": generating}
-    return parts | {"generation": held * given.kept}
+    decoding = _decoding(load, given.rows, given.length)
+    held = given.tokens * decoding.per_token + decoding.step + load.gathers_actor * load.copy_bytes(load.team_size)
+    stays = held if given.kept else 0.0
+    if held + decoding.reading > stays + parts[PASSING]:
+        return parts | {PASSING: 0.0, "generation": held + decoding.reading}
+    return parts | {"generation": stays}
 
 
 def room(load: Load) -> Room:
-    """The cache takes a share of what is free, but at least enough for one prompt's answers at their limit."""
+    """The cache takes what is free, up to what all answers could need. It has room for at least one at its limit."""
     assert load.generation is not None
     generation, anatomy = load.generation, load.models["actor"].anatomy
     length = max(int(load.lengths.longest.max()), generation.longest_held_out + generation.answer_tokens)
@@ -63,21 +94,23 @@ def room(load: Load) -> Room:
     if not anatomy.is_recurrent:  # whose state is as large for a short answer as for a long one
         in_a_step = max(rows, min(rows * generation.batches, MOST_ROWS))
         rows = max(in_a_step, min(generation.held_out_answers * load.team_size, HELD_OUT_ROWS))
-    parts, least, each = _without_rollouts(load), generation.copies * length, _cached_bytes(load)
-    training, generating = parts.pop(PASSING), _generating(load, rows)
+    parts, decoding = _without_rollouts(load), _decoding(load, rows, length)
+    training = parts.pop(PASSING)
     free = load.usable - sum(parts.values()) - load.gathers_actor * load.copy_bytes(load.team_size)
-    kept = load.on_gpu and generation.keeps_cache and load.team_size == 1 and free - training >= least * each
-    tokens = CACHE_SHARE * (free - max(generating, training * kept)) / max(each, 1)
-    most = (in_a_step if kept else rows) * length  # one that stays is as large as training needs
-    return Room(rows, length, int(min(max(tokens, least), most)), kept)
+    alone, beside_training = (decoding.tokens_in(free, load.on_gpu, needed) for needed in (0.0, training))
+    # Capturing graphs in every iteration costs seconds. Decoding half as many answers at once costs more.
+    worth_keeping = beside_training >= max(length, min(alone, in_a_step * length) / 2)
+    if load.on_gpu and generation.keeps_cache and load.team_size == 1 and worth_keeping:
+        return Room(rows, length, min(beside_training, in_a_step * length), kept=True)
+    return Room(rows, length, min(max(alone, length), rows * length), kept=False)
 
 
-def cache_room(roles: Sequence[Role], flags: JobFlags) -> int:
-    """Tokens in the cache of the first of some models, none of which is trained."""
-    models, ranks = [Model.of(role) for role in roles], planned_ranks(flags)
-    free = usable(capacity(flags), hardware.current().is_gpu) - sum(_weights(model, ranks) for model in models)
-    sharers = 1 if hardware.current().is_gpu else ranks
-    return max(int(CACHE_SHARE * free / sharers / max(cache_per_token(models[0]), 1)), 1)
+def cache_room(roles: Sequence[Role], flags: JobFlags, rows: int, length: int) -> int:
+    """Tokens in the cache of the first of some models, none of which is trained or loaded yet."""
+    models, ranks, on_gpu = [Model.of(role) for role in roles], planned_ranks(flags), hardware.current().is_gpu
+    free = usable(capacity(flags, distributed.available_memory()), on_gpu) - sum(_weights(it, ranks) for it in models)
+    decoding = Decoding.of(models[0], rows, max(token_budget(flags), length), length)
+    return max(decoding.tokens_in(free if on_gpu else free / ranks, on_gpu), 1)
 
 
 def _without_rollouts(load: Load) -> dict[str, float]:
@@ -153,23 +186,39 @@ def _training(model: Model, load: Load) -> float:
 def _activations(model: Model, batch: MicroBatch) -> float:
     config = model.anatomy.config
     body, logits = batch.tokens * _per_token(model, batch.longest), _logits(model, batch)
+    layer, scores = body / config.num_hidden_layers, _block_of_scores(model, batch.longest)
     if not model.options.gradient_checkpointing:
-        return body + logits
+        return body + max(logits, layer / 2 + scores)  # the gradients within one layer
     inputs = batch.tokens * config.num_hidden_layers * config.hidden_size * model.size
-    return inputs + max(1.5 * body / config.num_hidden_layers, logits)  # one layer, with its gradients
+    return inputs + max(logits, 1.5 * layer + scores)  # one layer, with its gradients
 
 
 def _per_token(model: Model, length: int) -> float:
     """Bytes that all layers keep of one token in a sample of this length."""
     anatomy, size = model.anatomy, model.size
     # A gated feed-forward block has three matrices, and keeps four vectors of its inner width.
-    feed_forward = 4 / 3 * (anatomy.body / anatomy.config.hidden_size - 2 * (anatomy.queries + anatomy.keys))
+    dense = (anatomy.body - anatomy.experts.weights) / anatomy.config.hidden_size
+    feed_forward = 4 / 3 * (dense - 2 * (anatomy.queries + anatomy.keys))
     # A norm that is written out works on an fp32 copy, and keeps one more for a weight that is trained.
     norms = anatomy.normalised[True] * 2 * size
     norms += anatomy.normalised[False] * (FP32 + size + size * (not model.options.lora_dim))
     # The plain path repeats keys and values for each query head.
     attention = 2 * (anatomy.queries + (anatomy.keys if anatomy.packs else anatomy.queries))
-    return size * (max(feed_forward, 0) + attention) + norms + _scores(model, length)
+    return size * (max(feed_forward, 0) + attention) + norms + _in_experts(model) + _scores(model, length)
+
+
+def _in_experts(model: Model) -> float:
+    """Bytes that all expert layers keep of one token. Under LoRA, what their products give is in fp32."""
+    experts, adapted = model.anatomy.experts, model.options.lora_dim and model.options.lora_on_experts
+    inputs, outputs = experts.outer + experts.inner, experts.gate + experts.outer
+    return inputs * model.size + outputs * (FP32 if adapted else model.size)
+
+
+def _block_of_scores(model: Model, length: int) -> float:
+    """On the fast path, a layer that no fused kernel serves writes the scores of a few queries at a time."""
+    anatomy = model.anatomy
+    heads = anatomy.heads / anatomy.config.num_hidden_layers
+    return min(QUERIES_AT_ONCE, length) * length * heads * SCORE_BYTES if anatomy.writes_scores else 0.0
 
 
 def _scores(model: Model, length: int) -> float:
@@ -189,14 +238,16 @@ def _logits(model: Model, batch: MicroBatch) -> float:
     return chunk * (3 * FP32 if capped else FP32 + model.size * (model.size < FP32))
 
 
-def _cached_bytes(load: Load) -> float:
-    return cache_per_token(load.models["actor"]) / load.team_size
-
-
-def _generating(load: Load, rows: int) -> float:
-    """Besides the cache and a copy of the actor: the larger of reading prompts and drawing tokens."""
+def _decoding(load: Load, rows: int, length: int) -> Decoding:
     assert load.generation is not None
-    actor, prompt = load.models["actor"], int(load.lengths.longest.max()) - load.generation.answer_tokens
-    tokens = max(min(rows * prompt, load.token_budget), prompt) if actor.anatomy.packs else rows * prompt
-    reading = tokens * _per_token(actor, prompt) / actor.anatomy.config.num_hidden_layers * 2 / 3
-    return max(reading, rows * actor.anatomy.vocabulary * 3 * FP32)
+    actor = load.models["actor"]
+    if not actor.anatomy.packs:
+        prompt = length - load.generation.answer_tokens
+        return Decoding.of(actor, rows, rows * prompt, prompt)
+    # An answer that has had to wait for room in the cache is read again, with its prompt.
+    return Decoding.of(actor, rows, max(min(rows * length, load.token_budget), length), length, load.team_size)
+
+
+def _unpacked_weights(model: Model) -> float:
+    """A four-bit layer is unpacked for each product."""
+    return model.anatomy.largest_quantisable * model.size if model.options.four_bit else 0.0

@@ -20,15 +20,18 @@ from tercet.utils.run.plan import Generation, Plan
 ROWS_MEASURED, ROWS_PACKED = 2048, 64
 MOST_IN_A_TEAM = 8  # the GPUs of one node
 HEADROOM = 0.1  # of the device, for the allocator's gaps and the estimate's error
-RUNTIME = hardware.GIB  # CUDA's context, NCCL's buffers and the kernels' workspaces
 
 
-def capacity(flags: JobFlags) -> float:
-    return flags.device_memory_gb * hardware.GIB if flags.device_memory_gb else hardware.current().memory
+def capacity(flags: JobFlags, available: int) -> float:
+    """The bytes of a device that a run may count on."""
+    if flags.device_memory_gb is None:
+        return available
+    given = flags.device_memory_gb * hardware.GIB
+    return given if flags.imagines_gpu else min(given, available)
 
 
 def usable(capacity: float, on_gpu: bool) -> float:
-    return max(capacity * (1 - HEADROOM) - RUNTIME * on_gpu, 0)
+    return max(capacity * (1 - HEADROOM) - hardware.RUNTIME_BYTES * on_gpu, 0)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Load:
             update_rows=-(-plan.sizes.update // ranks),
             token_budget=token_budget(flags),
             ranks=ranks,
-            capacity=capacity(flags),
+            capacity=capacity(flags, plan.available_memory),
             on_gpu=flags.imagines_gpu or hardware.current().is_gpu,
             visitors=plan.visitors,
         )
