@@ -24,29 +24,32 @@ from rich.table import Table
 from scripts.bench import workload
 from scripts.bench.floor import Floor, Hardware
 from scripts.bench.workload import GROUP, LORA_RANK, MAX_ANSWER, MAX_PROMPT, SHAPES, Workload
-from tercet.utils.log import results, say
+from tercet.utils.log import figures, results, say
 
 GPU_SHAPES = ("opt-1.3b", "llama-1b", "llama-7b-lora")
+SHORT_STEPS = ("sft", "lora", "dpo", "reward")
 STOCK_KERNELS = "tercet_without_onednn"
 SIDES = ("tercet", "baseline", "trl", "transformers", STOCK_KERNELS)
 GENERATION = ["generation.dynamic_cache", "generation.compiled_static_cache", "generation.continuous_batching"]
-# For each case, the ways in which each side can do it. A side's fastest way counts.
+TRL_SFT = ["trl_side.sft", "trl_side.sft:2", "trl_side.sft:1", "trl_side.sft_padding_free"]
+TRL_PPO = ["trl_side.ppo", "trl_side.ppo:1"]
+# For each case, the ways in which each side can do it. ":N" means micro-batches of N rows. A side's fastest way counts.
 CASES = {
     "grpo_tail": {
         "tercet": ["ours.grpo"],
-        "trl": ["trl_side.grpo_continuous_batching", "trl_side.grpo"],
+        "trl": ["trl_side.grpo_continuous_batching:8", "trl_side.grpo_continuous_batching:1", "trl_side.grpo:1"],
         STOCK_KERNELS: ["ours.grpo_without_onednn"],
     },
-    "ppo_real": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"], "trl": ["trl_side.ppo"]},
-    "ppo_fixed": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"], "trl": ["trl_side.ppo"]},
-    "sft_real": {
-        "tercet": ["ours.sft"],
-        "baseline": ["baseline.sft"],
-        "trl": ["trl_side.sft", "trl_side.sft_padding_free"],
+    "ppo_real": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"], "trl": TRL_PPO},
+    "ppo_fixed": {"tercet": ["ours.ppo"], "baseline": ["baseline.ppo"], "trl": TRL_PPO},
+    "sft_real": {"tercet": ["ours.sft"], "baseline": ["baseline.sft"], "trl": TRL_SFT},
+    "lora_real": {"tercet": ["ours.sft"], "trl": TRL_SFT},
+    "dpo_real": {"tercet": ["ours.dpo"], "trl": ["trl_side.dpo", "trl_side.dpo:2", "trl_side.dpo:1"]},
+    "reward_real": {
+        "tercet": ["ours.reward"],
+        "baseline": ["baseline.reward"],
+        "trl": ["trl_side.reward", "trl_side.reward:2", "trl_side.reward:1"],
     },
-    "lora_real": {"tercet": ["ours.sft"], "trl": ["trl_side.sft", "trl_side.sft_padding_free"]},
-    "dpo_real": {"tercet": ["ours.dpo"], "trl": ["trl_side.dpo"]},
-    "reward_real": {"tercet": ["ours.reward"], "baseline": ["baseline.reward"], "trl": ["trl_side.reward"]},
     "rollouts_real": {"tercet": ["ours.rollouts"], "transformers": GENERATION},
     "rollouts_fixed": {"tercet": ["ours.rollouts"]},
 }
@@ -74,9 +77,11 @@ class Options:
     warmup: int = 1
     """Steps that are not timed."""
     repeats: int = 3
-    """Steps that are."""
+    """Steps that are timed. SFT, DPO and the reward model, whose steps are short, get three times as many."""
     scaling: bool = False
     """Instead, run Tercet's PPO at ten times the answer length, at ten times the batch, and for 200 iterations."""
+    profile: bool = False
+    """On a CPU, run each side's fastest way again under a profiler, and split its time by kind of operator."""
     counts: bool = False
     """Also count kernels, host waits, graph captures, cached tokens and ZeRO-3's fetches. That needs no GPU."""
 
@@ -122,7 +127,8 @@ def cases(shape: str, options: Options) -> dict[str, dict[str, list[str]]]:
 
 
 def workload_of(case: str, shape: str, folder: str, options: Options) -> Workload:
-    (task, kind), sizes, steps = case.split("_"), SHAPES[shape], options.warmup + options.repeats
+    (task, kind), sizes = case.split("_"), SHAPES[shape]
+    steps = options.warmup + options.repeats * (3 if task in SHORT_STEPS else 1)
     if task == "grpo":
         shape, folder = sizes.llama or shape, f"{folder}/llama" if sizes.llama else folder
         if sizes.llama:
@@ -151,15 +157,18 @@ def run_case(
         way = min(ways, key=lambda way: ways[way].get("seconds", float("inf")))
         sides[side] = ways[way] | {"way": way, "other_ways": {it: ways[it] for it in ways if it != way}}
         if seconds := ways[way].get("seconds"):
-            sides[side] |= {"tokens_per_second": tokens / options.repeats / seconds, "floor_share": floor / seconds}
+            sides[side] |= {"tokens_per_second": tokens / len(batches) / seconds, "floor_share": floor / seconds}
+            if options.profile and side != STOCK_KERNELS:
+                sides[side]["profile"] = measure(way, work, options.warmup, profiled=True).get("profile")
     return sides
 
 
-def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
+def measure(way: str, work: Workload, warmup: int, profiled: bool = False) -> dict[str, Any]:
     """Run one side in a process of its own, which also makes the peak memory its own."""
     task, result = Path(work.models) / "workload.json", Path(work.models) / "result.json"
     work.save(task)
     worker = [sys.executable, "-m", "scripts.bench.worker", way, str(task), str(result)]
+    worker += [str(work.steps - warmup)] if profiled else []
     # A direct child would inherit this process's peak memory as its own. One started by `timeout` does not.
     command = ["timeout", "--foreground", "1h", *worker]
     paths = os.pathsep.join(filter(None, (*sys.path[:2], os.environ.get("PYTHONPATH"))))
@@ -171,9 +180,9 @@ def measure(way: str, work: Workload, warmup: int) -> dict[str, Any]:
     found = json.loads(result.read_text())
     steps = found["steps"][warmup:]
     seconds = [step["seconds"] for step in steps]
-    say(f"{way}: {statistics.mean(seconds):.3f} s")
+    say(f"{way}: {statistics.mean(seconds):.3f} s  {figures(found.get('profile', {}))}".rstrip())
     phases = {name: statistics.mean(step["phases"][name] for step in steps) for name in steps[0]["phases"]}
-    return {"seconds": statistics.mean(seconds), "phases": phases, "peak_bytes": found["peak_bytes"], "steps": steps}
+    return {"seconds": statistics.mean(seconds), "phases": phases} | found | {"steps": steps}
 
 
 def speedups(cases: dict[str, Any]) -> dict[str, float]:

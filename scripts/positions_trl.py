@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from scripts.bench.kernels import share_with_this_process
-from scripts.bench.peers import TRL_CURRENT, use_trl
+from scripts.bench.trl_on_cpu import use_current_trl
 from tercet.training.stages import parse
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.planning import make_plan
@@ -24,6 +24,8 @@ from tercet.training.step3_rlhf_finetuning.train import Reinforcement
 from tercet.training.step3_rlhf_finetuning.user_code import Code
 from tercet.utils import distributed
 from tercet.utils.options.launch import run_command
+
+MICRO_BATCH = 16  # answers. TRL is no faster on this task with 8 or 64.
 
 
 class Curve(transformers.TrainerCallback):
@@ -44,7 +46,7 @@ class Curve(transformers.TrainerCallback):
 
 
 def main(argv: Sequence[str]) -> None:
-    use_trl(TRL_CURRENT)
+    use_current_trl()
     from trl import GRPOConfig, GRPOTrainer
 
     plan = make_plan(parse(RLHFFlags, ["--config", "positions", *argv], "positions_trl.py"))
@@ -59,8 +61,8 @@ def main(argv: Sequence[str]) -> None:
         output_dir=flags.folder,
         seed=flags.seed,
         num_generations=flags.answers_per_prompt,
-        per_device_train_batch_size=16,
-        gradient_accumulation_steps=plan.sizes.update // 16,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=plan.sizes.update // MICRO_BATCH,
         max_steps=plan.steps,
         max_completion_length=flags.max_answer_seq_len,
         learning_rate=flags.actor_learning_rate,

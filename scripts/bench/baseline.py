@@ -27,7 +27,7 @@ from scripts.bench.workload import (
 from tercet.utils import distributed
 from tercet.utils.engine import backend
 from tercet.utils.objectives.losses import Ratios, clipped, preference_loss, value_loss
-from tercet.utils.run.metrics import Clock
+from tercet.utils.run.metrics import Clock, now
 
 WIDTH = MAX_PROMPT + MAX_ANSWER
 
@@ -77,7 +77,7 @@ def ppo(work: Workload) -> Iterator[Timing]:
             actor.train()
             for part in experience:
                 _train(actor, critic, *part)
-        yield {"seconds": clock.stop(1, 0)["seconds"], "phases": clock.phases}
+        yield {"seconds": clock.stop(1, 0)["seconds"], "end": now(), "phases": clock.phases}
 
 
 def _train(

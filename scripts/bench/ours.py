@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from scripts.bench import workload
-from scripts.bench.workload import GROUP, GROUP_LIMIT, Timing, Workload, text, timed
+from scripts.bench.workload import GROUP, Timing, Workload, text, timed
 from tercet.training.step1_supervised_finetuning import train as step1
 from tercet.training.step1_supervised_finetuning.flags import SFTFlags
 from tercet.training.step2_dpo_finetuning import train as direct
@@ -27,6 +27,7 @@ from tercet.utils.models.export import model_card
 from tercet.utils.models.networks import Policy
 from tercet.utils.run.memory.estimate import peak
 from tercet.utils.run.memory.load import Load
+from tercet.utils.run.metrics import now
 from tercet.utils.run.task import Task
 from tercet.utils.tokens.contract import CARD, settle_contract
 
@@ -60,7 +61,8 @@ def grpo_task(work: Workload) -> step3.Reinforcement:
         num_generations=GROUP,
         kl_coef=0,
         per_device_generation_batch_size=work.sequences // GROUP,
-        max_answer_seq_len=GROUP_LIMIT,
+        max_answer_seq_len=work.answer_limit,
+        actor_gradient_checkpointing=work.recomputes,
         **_data(replace(work, examples=work.examples[::GROUP])),
     )
     return _with_forced_lengths(step3.Reinforcement(make_plan(flags)), work)
@@ -87,7 +89,8 @@ def _data(work: Workload) -> dict[str, Any]:
     file = Path(work.models) / "rows.jsonl"
     rows = ({name: text(example[name]) for name in ("prompt", "chosen", "rejected")} for example in work.examples)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return {"data_path": (str(file),), "data_output_path": work.models, "eval_fraction": 0, "objective": "text"}
+    data = {"data_path": (str(file),), "data_output_path": work.models, "eval_fraction": 0, "objective": "text"}
+    return data | {"gradient_checkpointing": work.recomputes}
 
 
 def _reinforcement(work: Workload) -> step3.Reinforcement:
@@ -126,4 +129,4 @@ def _steps(task: Any, work: Workload, size: int) -> Iterator[Timing]:
         seconds = task.clock.stop(metrics["tokens"], 0)["seconds"]
         notes = {"estimated_bytes": estimate, "peak_bytes_so_far": hardware.current().peak_memory()}
         notes |= {"sampler_mismatch": metrics["sampler_mismatch"]} if "sampler_mismatch" in metrics else {}
-        yield {"seconds": seconds, "phases": task.clock.phases, "notes": notes}
+        yield {"seconds": seconds, "end": now(), "phases": task.clock.phases, "notes": notes}

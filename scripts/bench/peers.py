@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 TRL_CURRENT, TRL_WITH_PPO = "1.21.0", "1.12.0"
+LIGER = "0.8.5"
 PEERS = Path(__file__).parents[2] / ".peers"
 
 
@@ -14,6 +15,10 @@ def installed() -> bool:
 
 def trl_folder(version: str) -> Path:
     return _installed("trl", version)
+
+
+def liger_folder() -> Path:
+    return _installed("liger_kernel", LIGER)
 
 
 def transformers_4() -> Path:

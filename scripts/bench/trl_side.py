@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from scripts.bench.generation import answer_all, batching
-from scripts.bench.peers import TRL_CURRENT, TRL_WITH_PPO, use_trl
+from scripts.bench.peers import TRL_WITH_PPO, use_trl
+from scripts.bench.trl_on_cpu import use_current_trl
 from scripts.bench.workload import (
     EOS,
     GROUP,
-    GROUP_LIMIT,
     MAX_ANSWER,
     PAD,
     Timing,
@@ -39,7 +39,7 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def sft(work: Workload, padding_free: bool = False) -> Iterator[Timing]:
-    use_trl(TRL_CURRENT)
+    use_current_trl()
     from trl import SFTConfig, SFTTrainer
 
     rows = [
@@ -60,7 +60,7 @@ def sft_padding_free(work: Workload) -> Iterator[Timing]:
 
 
 def reward(work: Workload) -> Iterator[Timing]:
-    use_trl(TRL_CURRENT)
+    use_current_trl()
     from trl import RewardConfig, RewardTrainer
 
     rows = [
@@ -72,7 +72,7 @@ def reward(work: Workload) -> Iterator[Timing]:
 
 
 def dpo(work: Workload) -> Iterator[Timing]:
-    use_trl(TRL_CURRENT)
+    use_current_trl()
     from trl import DPOConfig, DPOTrainer
 
     rows = [
@@ -84,16 +84,15 @@ def dpo(work: Workload) -> Iterator[Timing]:
 
 
 def grpo(work: Workload, continuous: bool = False) -> Iterator[Timing]:
-    use_trl(TRL_CURRENT)
+    use_current_trl()
     from trl import GRPOConfig, GRPOTrainer
 
     config = GRPOConfig(
-        **_settings(work) | {"per_device_train_batch_size": GROUP},
-        gradient_accumulation_steps=work.sequences // GROUP,
+        **_settings(work),
         max_steps=work.steps,
         shuffle_dataset=False,
         num_generations=GROUP,
-        max_completion_length=GROUP_LIMIT,
+        max_completion_length=work.answer_limit,
         beta=0.0,
         use_transformers_continuous_batching=continuous,
     )
@@ -112,8 +111,7 @@ def ppo(work: Workload) -> Iterator[Timing]:
 
     policy, updates = _with_forced_lengths(_policy(work), work), work.sequences // work.update
     config = PPOConfig(
-        **_settings(work),
-        gradient_accumulation_steps=updates,
+        **_settings(work) | {"gradient_accumulation_steps": work.sequences // (work.micro_batch or work.update)},
         total_episodes=work.steps * work.sequences,
         local_rollout_forward_batch_size=work.sequences,
         response_length=MAX_ANSWER,
@@ -156,8 +154,9 @@ def _with_forced_lengths(policy: Any, work: Workload) -> Any:
 def _settings(work: Workload) -> dict[str, Any]:
     cuda = torch.cuda.is_available()
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "output_dir": f"{work.models}/trl"}
-    speed = {"gradient_checkpointing": False, "optim": "adamw_torch_fused", "bf16": cuda, "use_cpu": not cuda}
-    return quiet | speed | {"per_device_train_batch_size": work.update}
+    speed = {"gradient_checkpointing": work.recomputes, "optim": "adamw_torch_fused", "bf16": cuda, "use_cpu": not cuda}
+    rows = min(work.micro_batch or work.update, work.update)
+    return quiet | speed | {"per_device_train_batch_size": rows, "gradient_accumulation_steps": work.update // rows}
 
 
 def _in_order(work: Workload) -> dict[str, Any]:
@@ -167,7 +166,7 @@ def _in_order(work: Workload) -> dict[str, Any]:
 def _run(trainer: Any) -> Iterator[Timing]:
     trainer.add_callback(stopwatch := Stopwatch())
     trainer.train()
-    return ({"seconds": end - start, "phases": {}} for start, end in itertools.pairwise(stopwatch.times))
+    return ({"seconds": end - start, "end": end, "phases": {}} for start, end in itertools.pairwise(stopwatch.times))
 
 
 def _policy(work: Workload) -> Any:

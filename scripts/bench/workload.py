@@ -66,6 +66,7 @@ class Example(TypedDict):
 
 class Timing(TypedDict):
     seconds: float
+    end: float  # by `now`
     phases: dict[str, float]
     notes: NotRequired[dict[str, float]]
 
@@ -78,6 +79,9 @@ class Workload:
     steps: int  # the warm-up included
     examples: list[Example]
     lora_dim: int
+    micro_batch: int | None = None  # rows in one pass of a peer, if not all those of an update
+    answer_limit: int = GROUP_LIMIT  # in GRPO
+    recomputes: bool = False  # gradient checkpointing
 
     @property
     def actor(self) -> str:
@@ -112,7 +116,8 @@ def text(ids: list[int]) -> str:
 def timed(action: Callable[..., object], *arguments: Any) -> Timing:
     start = now()
     action(*arguments)
-    return {"seconds": now() - start, "phases": {}}
+    end = now()
+    return {"seconds": end - start, "end": end, "phases": {}}
 
 
 def write_models(shape: str, folder: Path) -> None:
@@ -125,16 +130,20 @@ def write_models(shape: str, folder: Path) -> None:
 def write_model(
     settings: dict[str, Any], folder: Path, tokens: int, kind: Any = transformers.AutoModelForCausalLM
 ) -> None:
-    """Random weights, and a tokenizer in which each word of `text` is one id."""
-    words = ["<unk>", "<pad>", "</s>", *(f"t{id_}" for id_ in range(3, tokens))]
-    backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
+    """With random weights."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(**settings, pad_token_id=PAD, eos_token_id=EOS, num_labels=1)
     with distributed.device():
         kind.from_config(config, dtype=dtype()).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    tokenizer(tokens).save_pretrained(folder)
+
+
+def tokenizer(tokens: int) -> Any:
+    """One in which each word of `text` is one id."""
+    words = ["<unk>", "<pad>", "</s>", *(f"t{id_}" for id_ in range(3, tokens))]
+    backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
 
 
 def real_lengths(file: Path, count: int) -> list[tuple[int, int, int]]:
