@@ -111,7 +111,7 @@ def inspect_model(path: str, trust_remote_code: bool = False, from_scratch: bool
         raise UserError(
             f"{path} holds no config.json." + (f" Did you mean {' or '.join(inside[:4])}?" if inside else "")
         )
-    if not (commit or from_scratch or any((folder / it).is_file() for it in hub.SAFE_WEIGHTS + hub.PICKLED_WEIGHTS)):
+    if not (commit or from_scratch or _holds_weights(folder)):
         raise UserError(f"{path} holds no weights. To start from its config alone, pass --from_scratch.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -128,3 +128,7 @@ def inspect_model(path: str, trust_remote_code: bool = False, from_scratch: bool
                 "(fp8, mxfp4) or call dequantize() on it (bitsandbytes), and then save_pretrained."
             )
     return ModelSpec(path, folder, commit, config, trust_remote_code, from_scratch)
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in hub.SAFE_WEIGHTS + hub.PICKLED_WEIGHTS)
