@@ -57,6 +57,8 @@ def deepspeed_settings(role: Role, flags: DataFlags) -> dict[str, Any]:
         "fp16": {"enabled": role.dtype == torch.float16, "initial_scale_power": 12, "hysteresis": 1},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        # From the third update on, this timer would wait for the device in every pass, which no CUDA graph can do.
+        "timers": {"throughput": {"enabled": False}},
     }
     if options.trained and role.dtype != torch.float32:
         # Summed in half precision, over micro-batches or over ranks, a gradient loses a little with every term.
