@@ -48,15 +48,30 @@ def initialize(network: Network, config: dict[str, Any], optimizer: Any = None) 
     engine = _deepspeed().initialize(model=network, optimizer=optimizer, config=config, dist_init_required=False)[0]
     if config["zero_optimization"]["stage"] == 0:
         _sum_gradients_in_fp32(engine, [weight for weight in network.parameters() if weight.requires_grad])
-    elif config["zero_optimization"]["stage"] == 3 and optimizer:
-        _prefetch_for_training(engine)
+    elif config["zero_optimization"]["stage"] == 3:
+        _end_prefetches_with_their_pass(engine)
+        if optimizer:
+            _prefetch_for_training(engine)
     return engine
+
+
+def _coordinator(engine: Any) -> Any:
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+
+
+def _end_prefetches_with_their_pass(engine: Any) -> None:
+    """ZeRO-3 prefetches for a backward pass even if none follows. Nothing else could gather those weights then."""
+
+    def after_pass(*_: object) -> None:
+        if not torch.is_grad_enabled():
+            _coordinator(engine)._clean_inflight_param_registry()
+
+    engine.module.register_forward_hook(after_pass)
 
 
 def _prefetch_for_training(engine: Any) -> None:
     """ZeRO-3 prefetches in the order of one recorded pass. If that had no backward part, it starts over for ever."""
-    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
-    recorded_training = False
+    coordinator, recorded_training = _coordinator(engine), False
 
     def before_pass(*_: object) -> None:
         nonlocal recorded_training
