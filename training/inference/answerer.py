@@ -8,7 +8,7 @@ from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
-from tercet.utils import hardware
+from tercet.utils import distributed, hardware
 from tercet.utils.data.encoding import Encoding
 from tercet.utils.data.splits import Splits
 from tercet.utils.engine.balancing import token_budget
@@ -27,6 +27,7 @@ from tercet.utils.options.flags import ModelOptions
 from tercet.utils.options.stored import policy_in
 from tercet.utils.run.dry_run import tally_lines
 from tercet.utils.run.memory.estimate import MOST_ROWS, cache_room
+from tercet.utils.run.memory.load import capacity
 from tercet.utils.tokens.contract import Contract, settle_contract
 
 ROWS_ON_A_CPU, PLAIN_ROWS = 128, 16
@@ -55,6 +56,12 @@ class Answerer:
         self.prompts = splits.held_out
         say("\n".join(line for tally in splits.tallies for line in tally_lines(tally)))
         self.scorers.try_on(self.prompts.records([0])[0])
+
+    @property
+    def fits_unsharded(self) -> bool:
+        """Whether whole copies of its models would leave half of a device free."""
+        weights = sum(role.anatomy.total * role.dtype.itemsize for role in self.roles.values())
+        return weights < capacity(self.flags, distributed.available_memory()) / 2
 
     @property
     def identity(self) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,11 @@ Measured = tuple[dict[str, float], list[Outcome]]
 
 def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
     """`run` is the id of the run whose report is to show this evaluation, which then gets none of its own."""
-    folder, limit = Path(flags.output_dir), ("--max_answer_seq_len", flags.max_answer_seq_len)
+    folder = Path(flags.output_dir)
     with joined(flags):
-        models = [Answerer(path, flags, partial(_rows, flags), limit) for path in flags.model_name_or_path]
+        models = _answerers(flags)
+        if run is not None and flags.zero_stage == 3 and all(model.fits_unsharded for model in models):
+            models = _answerers(replace(flags, zero_stage=0))  # training needed shards, but decoding from them is slow
         models[0].scorers.require_reward()
         _level(models, flags)
         identity = json.loads(json.dumps([run, *(model.identity for model in models)]))
@@ -48,6 +51,11 @@ def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
         if speaks() and run is None:
             show_ending(folder)
             print(f"Report: {write_report(folder)}")
+
+
+def _answerers(flags: EvaluateFlags) -> list[Answerer]:
+    limit = "--max_answer_seq_len", flags.max_answer_seq_len
+    return [Answerer(path, flags, partial(_rows, flags), limit) for path in flags.model_name_or_path]
 
 
 def _rows(flags: EvaluateFlags, contract: Contract, encoding: Encoding) -> Splits:
