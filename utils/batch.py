@@ -54,6 +54,12 @@ def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> 
     return int(differences[0]) if len(differences) else size
 
 
+def shared_tokens(earlier: Sample, sample: Sample) -> int:
+    """How many of a sample's first tokens a packed batch takes from the sample before it."""
+    count = common_prefix(earlier.ids, sample.ids[:-1])
+    return count if count >= MIN_SHARED_TOKENS else 0
+
+
 @dataclass(frozen=True)
 class Batch:
     """N samples with K tokens in all, M of them masked.
@@ -84,8 +90,7 @@ class Batch:
         sources: list[Ints] = []
         size = 0
         for index, sample in enumerate(samples):
-            shared = common_prefix(samples[index - 1].ids, sample.ids[:-1]) if index and share else 0
-            shared = shared if shared >= MIN_SHARED_TOKENS else 0
+            shared = shared_tokens(samples[index - 1], sample) if index and share else 0
             earlier = sources[-1][:shared] if shared else np.full(known[index], -1)
             own = np.arange(size, size + len(sample) - len(earlier))
             sources.append(np.concatenate([earlier, own]))

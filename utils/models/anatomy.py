@@ -11,7 +11,7 @@ from tercet.utils.models.experts import ExpertSizes, expert_weights
 from tercet.utils.models.lora import adapted_weights
 from tercet.utils.models.networks import Network
 from tercet.utils.models.tensor_parallel import Split
-from tercet.utils.models.verify import foreseen_attention
+from tercet.utils.models.verify import foreseen_attention, hoped_for
 from tercet.utils.options.flags import ModelOptions
 
 
@@ -56,6 +56,10 @@ class Anatomy:
     @property
     def packs(self) -> bool:
         return self._foreseen is not None
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.packs and hoped_for(self._network).shares_prefix
 
     @property
     def writes_scores(self) -> bool:

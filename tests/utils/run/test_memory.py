@@ -186,6 +186,23 @@ def test_step_3_at_real_sizes(sketch, data, name, lora_dim):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", ["reward", "rlhf"])
+def test_a_prefix_is_counted_once_only_within_one_micro_batch(sketch, tmp_path, stage):
+    """Most pairs share nearly all their tokens, and a few none. A long prompt's answers get a micro-batch each."""
+    rows = [{"prompt": f"{at}" + "~" * 3900, "chosen": "A", "rejected": "B"} for at in range(14)]
+    rows += [{"prompt": f"{at}", "chosen": "^" * 3900, "rejected": "|" * 3900} for at in range(2)]
+    flags = {"data_path": (str(write_rows(tmp_path / "rows.jsonl", rows)),), "eval_fraction": 0, **IMAGINED}
+    if stage == "reward":
+        plan = step2.make_plan(RewardFlags(model_name_or_path=sketch("8b"), lora_dim=16, **flags))
+    else:
+        flags |= {"algorithm": "grpo", "reward_function": (REWARD,), "max_answer_seq_len": 256, "actor_lora_dim": 16}
+        plan = step3.make_plan(RLHFFlags(actor_model_name_or_path=sketch("8b"), release_inference_cache=True, **flags))
+    load = Load.of(plan)
+    heaviest = max(batch.tokens for batch in load.micro_batches(next(iter(load.models.values())).anatomy))
+    assert heaviest == approx(7800 if stage == "reward" else 3900 + 256, rel=0.01)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
 def test_real_engines_hold_what_is_estimated(assets, tmp_path, zero_stage, dtype):

@@ -12,7 +12,8 @@ from tercet.utils.models.chunks import chunk_count
 from tercet.utils.models.four_bit import BYTES_PER_WEIGHT
 from tercet.utils.options.flags import JobFlags
 from tercet.utils.options.launch import planned_ranks
-from tercet.utils.run.memory.load import Load, MicroBatch, Model, capacity, usable
+from tercet.utils.run.memory.lengths import MicroBatch
+from tercet.utils.run.memory.load import Load, Model, capacity, usable
 
 FP32 = 4
 LIVE_UNDER_ZERO_3 = 1e9  # DeepSpeed's stage3_max_live_parameters
@@ -118,11 +119,13 @@ def _without_rollouts(load: Load) -> dict[str, float]:
     weights = {name: _weights(model, load.ranks) for name, model in load.models.items()}
     visiting = [weights.pop(name) for name in load.visitors if name in weights]
     averaged = load.models["actor"].trained if load.generation and load.generation.averages_on_device else 0
-    return {
+    parts = {
         "weights": sum(weights.values()) + FP32 * averaged / load.ranks,
         "optimizer": sum(_optimizer(model, load.ranks) for model in trained),
         PASSING: max(*(_training(model, load) for model in trained), sum(visiting)),
     }
+    buffers = sum(_buffers(model, load) for model in trained if _has_own_streams(model, load))
+    return parts | {"communication": buffers} if buffers else parts
 
 
 def peak(load: Load) -> float:
@@ -169,18 +172,29 @@ def _gradients(model: Model, ranks: int, kept: bool) -> float:
 
 
 def _training(model: Model, load: Load) -> float:
-    anatomy, stage, gradients = model.anatomy, model.options.zero_stage, _gradients(model, load.ranks, kept=False)
+    anatomy, gradients = model.anatomy, _gradients(model, load.ranks, kept=False)
     # A tensor's gradient is made in the weights' dtype, and then converted. The output layer's is added up first.
     converting = 0 if model.options.lora_dim else anatomy.largest * (model.size + FP32 * (model.size < FP32))
     # The peak is where the backward pass starts or, since gradients come as activations go, where it ends.
     starting = converting * bool(anatomy.head) + max(
-        _activations(model, batch) + gradients * (not batch.first)
-        for batch in load.micro_batches(padded=not anatomy.packs)
+        _activations(model, batch) + gradients * (not batch.first) for batch in load.micro_batches(anatomy)
     )
+    buffers = 0.0 if _has_own_streams(model, load) else _buffers(model, load)
+    return buffers + max(starting, gradients + converting)
+
+
+def _buffers(model: Model, load: Load) -> float:
+    """Bytes for the weights that are gathered, and the gradients that are reduced, at one time."""
+    stage = model.options.zero_stage
     gathers = stage == 3 and (load.ranks > 1 or model.options.offload)
-    gathered = min(anatomy.total, LIVE_UNDER_ZERO_3) * model.size * gathers
+    gathered = min(model.anatomy.total, LIVE_UNDER_ZERO_3) * model.size * gathers
     bucket = min(model.trained, ZERO_BUCKET if stage > 1 else PLAIN_BUCKET) * _layout(model, load.ranks).bucket
-    return gathered + bucket + max(starting, gradients + converting)
+    return gathered + bucket
+
+
+def _has_own_streams(model: Model, load: Load) -> bool:
+    """The allocator keeps what a CUDA stream has freed for that stream, so other work cannot use those buffers."""
+    return model.options.zero_stage == 3 and load.ranks > 1 and load.on_gpu
 
 
 def _activations(model: Model, batch: MicroBatch) -> float:

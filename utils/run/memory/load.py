@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 
 from tercet.utils import hardware
-from tercet.utils.batch import Batch, Ints
 from tercet.utils.engine.balancing import micro_batches, token_budget
 from tercet.utils.engine.role import Role
 from tercet.utils.models.anatomy import Anatomy
 from tercet.utils.options.flags import JobFlags, ModelOptions, TrainFlags
 from tercet.utils.options.launch import planned_ranks
+from tercet.utils.run.memory.lengths import Lengths, MicroBatch
 from tercet.utils.run.plan import Generation, Plan
 
-ROWS_MEASURED, ROWS_PACKED = 2048, 64
 MOST_IN_A_TEAM = 8  # the GPUs of one node
 HEADROOM = 0.1  # of the device, for the allocator's gaps and the estimate's error
 
@@ -47,44 +45,6 @@ class Model:
     @property
     def trained(self) -> int:
         return self.anatomy.trained(self.options)
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    tokens: float  # that are computed, padding included
-    predicted: float  # those that reach the output layer
-    longest: int  # sample
-    first: bool  # of its update, so no gradients are there yet
-
-
-@dataclass(frozen=True)
-class Lengths:
-    """Of some training rows, in a random order. In step 3, every answer is taken to reach its limit."""
-
-    tokens: Ints  # in each row
-    longest: Ints  # sample of each row
-    samples: int  # in a row
-    computed: float  # the share of tokens that is left once prefixes are shared
-    predicted: float
-
-    @classmethod
-    def of(cls, plan: Plan[TrainFlags]) -> Self:
-        tokens, longest = plan.train.tokens, plan.train.lengths
-        chosen = np.random.default_rng(0).permutation(len(tokens))[:ROWS_MEASURED]
-        chosen[0] = tokens.argmax()
-        if generation := plan.generation:
-            prompts, copies, answer = tokens[chosen], generation.copies, generation.answer_tokens
-            neighbours = min(copies, plan.micro_batch_rows) if plan.sizes.update >= plan.sizes.step * copies else 1
-            rows = np.repeat(prompts + answer, copies)
-            return cls(rows, rows, 1, (prompts.mean() / neighbours + answer) / rows.mean(), answer / rows.mean())
-        some = plan.train.take(chosen[-ROWS_PACKED:])
-        batch = Batch.pack([sample for row in some for sample in row], torch.device("cpu"))
-        shares = len(batch.input_ids) / len(batch.sources), len(batch.targets) / len(batch.sources)
-        if plan.flags.stage == "sft":  # which divides a row of many samples
-            return cls(
-                np.minimum(tokens, np.maximum(longest, token_budget(plan.flags)))[chosen], longest[chosen], 1, *shares
-            )
-        return cls(tokens[chosen], longest[chosen], len(some[0]), *shares)
 
 
 @dataclass(frozen=True)
@@ -150,13 +110,10 @@ class Load:
     def usable(self) -> float:
         return usable(self.capacity, self.on_gpu)
 
-    def micro_batches(self, padded: bool) -> Iterator[MicroBatch]:
-        lengths = self.lengths
+    def micro_batches(self, anatomy: Anatomy) -> Iterator[MicroBatch]:
+        lengths, padded = self.lengths, not anatomy.packs
         costs = lengths.samples * lengths.longest if padded else lengths.tokens
         for start in range(0, len(costs), self.update_rows):
             update = costs[start : start + self.update_rows].tolist()
             for number, batch in enumerate(micro_batches(update, self.micro_batch_rows, self.token_budget, padded)):
-                rows = start + np.array(batch)
-                real, longest = lengths.tokens[rows].sum(), lengths.longest[rows].max()
-                tokens = len(rows) * lengths.samples * longest if padded else real * lengths.computed
-                yield MicroBatch(tokens, real * lengths.predicted, longest, first=number == 0)
+                yield lengths.micro_batch(start + np.array(batch), padded, anatomy.shares_prefixes, number == 0)
