@@ -18,3 +18,4 @@ reward:
 rlhf:
   per_device_generation_batch_size: 64
   per_device_training_batch_size: 16
+  max_tokens_per_batch: 4096

@@ -11,6 +11,7 @@ num_generations: 8
 per_device_generation_batch_size: 16
 max_prompt_seq_len: 256
 max_answer_seq_len: 384
+max_tokens_per_batch: 4096
 actor_learning_rate: 2e-6
 kl_coef: 0.02
 missing_eos_penalty: 0.5
