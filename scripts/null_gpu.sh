@@ -24,6 +24,7 @@ if ! grep -qs "^cuda.* = '13\." "$site/torch/version.py"; then
     touch "$own/$torch"
   fi
   python="$own/bin/python"
+  export PYTHONUSERBASE="$root/.venv" # so that those count as installed, and not as a reward function's own files
 fi
 exec 9>&-
 

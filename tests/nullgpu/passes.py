@@ -10,7 +10,7 @@ from tercet.utils.engine.trainer import Trainer
 from tests.nullgpu.meter import COMMUNICATION, OPTIMIZER, TRANSFERS
 from tests.nullgpu.patching import around
 
-MOST_THAT_ALL_RUN = 8
+MOST_THAT_RUN = 4
 ALIKE = 1.1  # the largest micro-batch over the smallest
 
 
@@ -31,9 +31,9 @@ def install(meter):
             return sum(row_tokens[row] for row in rows)
 
         batches = chosen = plan(row_tokens, *limits)
-        if len(batches) > MOST_THAT_ALL_RUN:
+        if len(batches) > MOST_THAT_RUN:
             ordered = sorted(batches, key=size)
-            count = 2 if size(ordered[-1]) < ALIKE * size(ordered[0]) else MOST_THAT_ALL_RUN
+            count = MOST_THAT_RUN if meter.is_recording and size(ordered[-1]) > ALIKE * size(ordered[0]) else 2
             chosen = [ordered[round(at)] for at in np.linspace(0, len(ordered) - 1, count)]
         tokens["planned"] += sum(map(size, batches))
         tokens["run"] += sum(map(size, chosen))

@@ -21,7 +21,7 @@ def install(asked):
 
     def stay_in_this_process(flags, *_):
         ranks = asked or launch.planned_ranks(flags)
-        os.environ.update({LAUNCHER: str(os.getpid()), "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks)})
+        os.environ.update({LAUNCHER: str(os.getppid()), "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks)})
         if ranks > 1 and not flags.only_checks:
             _become_the_first_of(ranks)
         return False

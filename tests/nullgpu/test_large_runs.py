@@ -5,6 +5,7 @@ import re
 import pytest
 from pytest import approx
 
+from tercet.utils.models import spec
 from tests.nullgpu import shapes
 from tests.support import function, tercet
 
@@ -12,8 +13,9 @@ GRPO = {"algorithm": "grpo", "reward_function": function("letter")}
 
 
 @pytest.fixture
-def advised(capsys):
+def advised(capsys, monkeypatch):
     """The flags that a dry run for one 80 GB card advises, if any."""
+    monkeypatch.setattr(spec, "_holds_weights", lambda _: True)
 
     def ask(stage, **flags):
         tercet(stage, **flags, dry_run=True, device_memory_gb=79)

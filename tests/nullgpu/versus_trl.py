@@ -29,7 +29,8 @@ from tests.nullgpu import decoding, hollow, meter, passes, shapes, values
 from tests.nullgpu.known_values import KnownValues
 from tests.nullgpu.patching import around
 
-MODEL, TOKENS = "Llama-3.1-8B", 1000  # of the tokenizer, which the vocabulary's size does not depend on
+MODEL = "Llama-3.1-8B"
+TOKENS = workload.SHAPES["small"].actor["vocab_size"]  # that the rows use. The model keeps its own vocabulary.
 SIDES = ("tercet", "trl", "trl_with_liger")
 PROMPT, ANSWER = 96, 4000  # in a row of full length
 # For each case: the benchmark's function, and the micro-batch sizes that TRL tries. None is the whole update.
@@ -52,7 +53,7 @@ def workload_of(case, folder, hh_file):
         lengths = [(300, int(answer), 1) for answer in answers]
     else:
         lengths = workload.real_lengths(hh_file, 64 if task == "sft" else 32)
-    examples = workload.examples("tiny", lengths)
+    examples = workload.examples("small", lengths)
     if task == "grpo":
         examples = [{**it, "prompt": examples[at - at % GROUP]["prompt"]} for at, it in enumerate(examples)]
     return Workload(str(folder), len(examples), len(examples), 1, examples, 0, answer_limit=ANSWER, recomputes=True)
@@ -80,7 +81,7 @@ def price(costs, priced_methods):
 
 def tercet_side(costs, works):
     values.install()
-    passes.MOST_THAT_ALL_RUN = sys.maxsize
+    passes.MOST_THAT_RUN = sys.maxsize
     passes.install(costs)
     decoding.install(costs, None)
     run = price(costs, [(Trainer, "accumulate"), (Runner, "map_own")])
