@@ -75,11 +75,14 @@ class _AdaptedExperts(lora.ParamWrapper):
         if self._did_swap_in_out_features == is_transposed:  # peft took the stack the other way round
             down, up = up.mT, down.mT
         spare = -down.shape[2] % 8  # the grouped kernel wants rows of whole 16 bytes
-        down, up = (
-            nn.functional.pad(down, (0, spare)).contiguous(),
-            nn.functional.pad(up, (0, 0, 0, spare)).contiguous(),
-        )
+        down, up = _row_major(nn.functional.pad(down, (0, spare))), _row_major(nn.functional.pad(up, (0, 0, 0, spare)))
         return outputs.float().add(product(product(inputs, down), up), alpha=self.scaling[name])
+
+
+def _row_major(stack: Tensor) -> Tensor:
+    """A contiguous copy, also when compiled: Inductor chooses a copy's layout freely, unless strides are named."""
+    _, rows, columns = stack.shape
+    return stack.contiguous().as_strided(stack.shape, (rows * columns, columns, 1))
 
 
 class _AddingAdapter(TorchFunctionMode):
