@@ -1,6 +1,7 @@
 """TRL at its fastest settings: PPO from the last release that has it, and all else from the current one."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from scripts.bench.workload import (
     padded,
     text,
 )
+from tercet.utils import hardware
 from tercet.utils.run.metrics import now
 
 
@@ -152,7 +154,8 @@ def _with_forced_lengths(policy: Any, work: Workload) -> Any:
 
 
 def _settings(work: Workload) -> dict[str, Any]:
-    cuda = torch.cuda.is_available()
+    cuda = hardware.current().is_gpu
+    os.environ.pop("LOCAL_RANK", None)  # choosing a GPU sets this, and accelerate would then look for other ranks
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "output_dir": f"{work.models}/trl"}
     speed = {"gradient_checkpointing": work.recomputes, "optim": "adamw_torch_fused", "bf16": cuda, "use_cpu": not cuda}
     rows = min(work.micro_batch or work.update, work.update)

@@ -40,7 +40,8 @@ class KnownValues(TorchDispatchMode):
         if result is None:
             result = tree_map_only(torch.Tensor, torch.Tensor.cuda, values)
         for tensor, own in zip(tensors_in(result), tensors_in(values), strict=True):
-            _remember(tensor, own)
+            if tensor.shape == own.shape:  # an operator's workspace may differ between devices
+                _remember(tensor, own)
         return result
 
 
