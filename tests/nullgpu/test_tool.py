@@ -54,10 +54,12 @@ def test_trls_trainers_are_priced_beside_tercets(tmp_path):
     talk = "\n\nHuman: " + "word " * 60 + "\n\nAssistant: "
     rows = [{"chosen": talk + "word " * 9 * count, "rejected": talk + "no"} for count in range(9)]
     program = ["python", "-m", "tests.nullgpu.versus_trl", write_rows(tmp_path / "hh.jsonl", rows), "--layers", 1]
-    execute(NULL_GPU, *program, "--cases", "sft_full", "dpo_real", "grpo_full", "--json", tmp_path / "found.json")
+    execute(NULL_GPU, *program, "--cases", "sft_full", "dpo_real", "grpo_real", "--json", tmp_path / "found.json")
     found = json.loads((tmp_path / "found.json").read_text())
     ours, theirs, liger = (found[side]["sft_full"]["cost_seconds"] for side in ("tercet", "trl", "trl_with_liger"))
     assert theirs["attention"] == liger["attention"] == approx(ours["attention"], rel=0.01)
+    ours_uneven, theirs_uneven = (found[side]["grpo_real"]["cost_seconds"] for side in ("tercet", "trl"))
+    assert theirs_uneven["attention"] == approx(ours_uneven["attention"], rel=0.1)  # neither attends to padding
     assert liger["other operators"] < theirs["other operators"]
     assert all(0.5 < case["seconds"] / found["tercet"][name]["seconds"] < 4 for name, case in found["trl"].items())
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from transformers.masking_utils import AttentionMaskInterface, flash_attention_mask
 
 from scripts.bench import ours, peers, trl_side, workload
@@ -118,7 +119,8 @@ def _without_weights(work):
 def _with_given_answers(policy, work):
     def generate(input_ids, **_):
         answers = [[*example["chosen"], EOS] for example in work.examples]
-        return torch.cat([input_ids, workload.padded(answers, max(map(len, answers)))], 1)
+        padded = pad_sequence(list(map(torch.tensor, answers)), batch_first=True, padding_value=PAD)
+        return torch.cat([input_ids, padded.cuda()], 1)  # only what is uploaded like this has known values
 
     policy.generate = generate
     return policy
