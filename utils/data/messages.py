@@ -7,6 +7,7 @@ from typing import Any
 
 from tercet.utils.data.cells import as_list, as_number, as_text, decoded, tidy, tidy_name
 from tercet.utils.data.conversation import FieldError, UnusableError
+from tercet.utils.data.tool_turns import joined_turns, with_results_in_order
 from tercet.utils.tokens.templates import REASONING_KEYS, Message, turn
 
 NOT_TEXT = "content that is not text"
@@ -38,7 +39,8 @@ def is_message(value: Any) -> bool:
 
 def as_messages(value: Any, name: str) -> list[Message]:
     items = [value] if isinstance(value, dict) else as_list(value, name)
-    return [message for index, item in enumerate(items) for message in _messages(item, f"{name}[{index}]")]
+    messages = [message for index, item in enumerate(items) for message in _messages(item, f"{name}[{index}]")]
+    return with_results_in_order(joined_turns(messages))
 
 
 def as_content(value: Any, name: str) -> str:
@@ -124,8 +126,12 @@ def _messages(item: Any, name: str) -> list[Message]:
         content = json.dumps(content, ensure_ascii=False)
     parts = _Parts.of(content, f"{name}.{key}")
     text, calls = "".join(parts.texts), parts.calls + as_list(fields.get("tool_calls"), f"{name}.tool_calls")
+    if "call_id" in fields:
+        fields.setdefault("tool_call_id", fields["call_id"])
     if role == "call":
         called = decoded(text, name)
+        if isinstance(called, dict) and "tool_call_id" in fields:
+            called = {"id": fields.pop("tool_call_id")} | called
         role, text, calls = "assistant", "", called if isinstance(called, list) else [called]
     elif "function_call" in fields:
         calls = [decoded(fields["function_call"], name)]
@@ -145,7 +151,7 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     if not isinstance(function, dict) or "name" not in function:
         raise FieldError(name, "a tool call needs a name and arguments.")
     arguments = decoded(_first(function, ("arguments", "args", "input", "parameters")) or {}, name)
-    identity = {"id": id_} if (id_ := _first(call, ("id", "toolUseId"))) else {}
+    identity = {"id": id_} if (id_ := _first(call, ("call_id", "id", "toolUseId"))) else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
