@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tercet.utils.data.cells import as_number, is_truth, tidy_name
+from tercet.utils.data.messages import holds_messages, holds_tools, is_conversation
 from tercet.utils.data.survey import Column, Survey
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
@@ -19,7 +20,7 @@ NAMES = {
     "rejected": ("rejected", "rejected_messages", "non_preferred_output", "rejected_response", "response_rejected"),
     "answers": ("answers", "responses", "completions"),
     "messages": ("messages", "conversations", "conversation", "contents"),
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "source"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "source", "responses_create_params"),
     "answer": ("answer", "completion", "output", "response", "solution", "target"),
     "text": ("text",),
     "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
@@ -40,6 +41,7 @@ NAMES = {
 }
 ADDITIONS = (*NAMES["input"], *NAMES["context"], *NAMES["choices"])
 ANSWER_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "label")  # beside choices
+TOOL_COLUMNS = ("function", "available_tools", "tool_definitions")  # are the tools only if they hold schemas
 RATINGS = ("reward", "rating", "score")  # of a single answer
 BARE_ANSWER = 60  # characters, on average
 
@@ -120,9 +122,13 @@ class Casting:
             self._prompt()
             self._one_answer()
             self._take("text", unless=("prompt", "prompt_format", "messages", "chosen"))
+            self._conversation_of_any_name()
             self._additions()
             for role in ("system", "tools", "chat_template_kwargs", "media"):
                 self._take(role)
+            self._take("tools", [name for name in self._free(TOOL_COLUMNS) if holds_tools(self.columns[name].first)])
+            if self._named("prompt") == ["input"]:  # the Responses API's name for the system prompt
+                self._take("system", ["instructions"])
         self._marks()
         return self.layout
 
@@ -165,6 +171,14 @@ class Casting:
         self._take("messages", talks, unless=("prompt",))
         self._take("prompt", names, unless=("messages",))
 
+    def _conversation_of_any_name(self) -> None:
+        """If no name says where the prompt is, and only one column holds conversations, it is that one."""
+        if self._named("prompt", "prompt_format", "messages", "chosen", "candidates", "text"):
+            return
+        conversations = [name for name in self.free if is_conversation(self.columns[name].first)]
+        if len(conversations) == 1 and conversations[0] not in NAMES["history"]:
+            self._assign("messages", conversations)
+
     def _one_answer(self) -> None:
         several = ("chosen", "answers", "candidates")
         names = self._free((*NAMES["answer"], *NAMES["answers"]))
@@ -175,8 +189,7 @@ class Casting:
             names = worked + names
         self._take("answer", names, unless=several)
         if (answer := self.layout.column("answer")) and "target" not in self.roles["answer"]:
-            first = answer.first[0] if isinstance(answer.first, list) else None
-            if first is not None and not (isinstance(first, dict) and {"role", "from"} & set(map(tidy_name, first))):
+            if isinstance(answer.first, list) and not holds_messages(answer.first):
                 self.roles["answers"] = self.roles.pop("answer")
         if "answers" in self.roles:
             self._take("scores")

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from tercet.utils.data.cells import as_list, as_number, as_text, decoded, tidy, tidy_name
 from tercet.utils.data.columns import NAMES, PLACEHOLDER, Layout
 from tercet.utils.data.conversation import Conversation, ExcludedError, FieldError, UnusableError
-from tercet.utils.data.messages import NOT_TEXT, as_content, as_messages, as_tools, as_transcript, holds_messages
+from tercet.utils.data.messages import (
+    NOT_TEXT,
+    as_content,
+    as_messages,
+    as_tools,
+    as_transcript,
+    holds_messages,
+    is_conversation,
+)
 from tercet.utils.data.rankings import first_index, ranked
 from tercet.utils.options.flags import TEMPLATE_INPUTS
 from tercet.utils.tokens.templates import Message, turn
@@ -122,9 +130,14 @@ class _Row:
             alpaca = self.layout.roles.get("prompt") == ["instruction"] and "input" in self.cells
             return Conversation([turn("user", "")] * alpaca)
         value = cell.value
-        if isinstance(value, dict) and "messages" in (inner := tidy(value)):  # OpenAI's preference layout
-            value = inner["messages"]
-            self.cells |= {"tools": Cell(inner["tools"], "tools")} if "tools" in inner else {}
+        request = tidy(value) if isinstance(value, dict) else {}
+        if "messages" in request or "input" in request:  # the body of a request to one of OpenAI's APIs
+            value = request.get("messages") or request["input"]
+            for role, key in (("tools", "tools"), ("system", "instructions")):
+                if key in request:
+                    self.cells[role] = Cell(request[key], key)
+        elif isinstance(value, list) and value and all(map(is_conversation, value)):
+            value = _joined_rounds(value, cell.name)
         elif isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
             value = " ".join(sentence.strip() for sentence in value)
         elif "prompt" not in self.cells and as_transcript(value) is None:
@@ -217,6 +230,13 @@ def _turns(cell: Cell, role: str) -> list[Message]:
     if holds_messages(cell.value):
         return as_messages(*cell)
     return as_transcript(cell.value) or ([] if cell.value is None else [turn(role, cell.text)])
+
+
+def _joined_rounds(rounds: list[list[Any]], name: str) -> list[Any]:
+    """Function-calling benchmarks give a list of messages for each round, usually without the model's answers."""
+    if any(as_messages(messages, name)[-1]["role"] != "assistant" for messages in rounds[:-1]):
+        raise UnusableError("several rounds of questions, without the answers between them")
+    return [message for messages in rounds for message in messages]
 
 
 def _paragraphs(cell: Cell) -> str:

@@ -1,4 +1,4 @@
-"""Messages and tools in the forms of OpenAI, ShareGPT, Anthropic, Gemini and Bedrock, read into one."""
+"""Messages and tools as OpenAI's two APIs, ShareGPT, Anthropic, Gemini and Bedrock write them, read into one form."""
 
 import json
 import re
@@ -21,12 +21,29 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable", "label")
+_ITEM_TYPE = re.compile(r"reasoning|\w+_call(_output)?")  # of the Responses API's items that have no role
 
 
 def holds_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool({"role", "from"} & set(map(tidy_name, first)))
+    return isinstance(first, dict) and (_has_speaker(first) or bool(_ITEM_TYPE.fullmatch(str(first.get("type")))))
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def holds_tools(value: Any) -> bool:
+    """Whether a value describes one or more functions, each with a name and parameters."""
+    try:
+        value = decoded(value, "") if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    except FieldError:
+        return False
+    first = value[0] if isinstance(value, list) and value else value
+    function = first.get("function", first) if isinstance(first, dict) else None
+    return isinstance(function, dict) and "name" in function and not {"parameters", "input_schema"}.isdisjoint(function)
 
 
 def is_message(value: Any) -> bool:
@@ -62,14 +79,16 @@ def as_transcript(value: Any) -> list[Message] | None:
 
 
 def as_tools(value: Any, name: str) -> list[Any]:
-    tools = []
-    for tool in as_list(value, name):
+    tools, value = [], decoded(value, name)
+    for tool in [value] if isinstance(value, dict) and holds_tools(value) else as_list(value, name):
         tool = decoded(tool, name)
         if not isinstance(tool, dict):
             raise FieldError(name, "expected a list of objects.")
         for each in tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]:
             if not isinstance(each.get("function"), dict):
                 renamed = {"parameters" if key == "input_schema" else key: it for key, it in each.items()}
+                if renamed.get("type") == "function":  # the Responses API writes the type beside the name
+                    del renamed["type"]
                 each = {"type": "function", "function": renamed}
             tools.append(each)
     return tools
@@ -103,8 +122,8 @@ class _Parts:
             self.results.append(_result(tidy(result) if isinstance(result, dict) else part, name))
         elif kind in ("reasoning", "thinking") or part.get("thought") is True:
             self.thoughts += _Parts.of(_first(part, (*REASONING_KEYS, *_CONTENT_KEYS)), name).texts
-        elif kind in ("text", "input_text", "output_text") or not (kind or part.keys() - {"text", "value"}):
-            self.texts.append(as_text(_first(part, ("text", "value", "content")), name))
+        elif kind in _TEXT_PARTS or not (kind or part.keys() - {"text", "value"}):
+            self.texts.append(as_text(_first(part, ("text", "value", "content", "refusal")), name))
         elif not kind and isinstance(part["text"], str):  # beside a signature or a cache mark
             self.texts.append(part["text"])
         else:
@@ -116,6 +135,8 @@ def _messages(item: Any, name: str) -> list[Message]:
     if not holds_messages(item) or not isinstance(item, dict):
         raise FieldError(name, 'expected a message, such as {"role": "user", "content": "..."}.')
     fields = tidy(item)
+    if not _has_speaker(item):
+        return _from_item(fields, name)
     speaker = fields.get("role") or fields.get("from")
     role = _ROLE_OF.get(tidy_name(str(speaker)))
     if role is None:
@@ -144,6 +165,23 @@ def _messages(item: Any, name: str) -> list[Message]:
     if weights := [weight for key in _WEIGHT_KEYS if (weight := as_number(fields.get(key))) is not None]:
         message["weight"] = min(weights, key=abs)
     return parts.results + [message] * bool(text or calls or not parts.results)
+
+
+def _has_speaker(item: dict[Any, Any]) -> bool:
+    return not {"role", "from"}.isdisjoint(map(tidy_name, item))
+
+
+def _from_item(fields: dict[str, Any], name: str) -> list[Message]:
+    """In the Responses API, a call, a result and a piece of reasoning are each an item that has a type and no role."""
+    kind = fields["type"]
+    if kind == "function_call":
+        return [turn("assistant", "") | {"tool_calls": [_call(fields, name)]}]
+    if kind == "function_call_output":
+        return [_result({"content": fields.get("output"), "id": fields.get("call_id")}, name)]
+    if kind != "reasoning":
+        raise UnusableError(f"a {kind}, which is no call of a function")
+    reasoning = "\n\n".join(_Parts.of(_first(fields, ("content", "summary", "text")), name).texts)
+    return [turn("assistant", "") | {"reasoning_content": reasoning}] if reasoning else []
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:

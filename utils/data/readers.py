@@ -19,7 +19,7 @@ from datasets import IterableDataset
 
 from tercet.utils.data.cells import Spelt, tidy_name
 from tercet.utils.data.columns import NAMES
-from tercet.utils.data.messages import is_message
+from tercet.utils.data.messages import is_conversation
 from tercet.utils.errors import UserError, first_line
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -95,13 +95,9 @@ def _rows_of(document: Any, place: str, alone: bool) -> PlacedRows:
         is_row = any(tidy_name(key) in _COLUMNS for key in document if key not in _WRAPPERS)
         lists = (document.get(key) for key in _WRAPPERS if not is_row)
         document = next((it for it in lists if isinstance(it, list) and it and isinstance(it[0], dict)), document)
-    if isinstance(document, list) and not _is_talk(document):
+    if isinstance(document, list) and not is_conversation(document):
         return (_checked(f"{place}, row {index}", row) for index, row in enumerate(document, 1))
     return iter([_checked(place, document)])
-
-
-def _is_talk(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def _parse(text: str, path: Path, line: int) -> Any:
@@ -126,7 +122,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _checked(place: str, row: Any) -> tuple[str, dict[Any, Any]]:
     if isinstance(row, str | None):
         return place, {"text": row}
-    if _is_talk(row):
+    if is_conversation(row):
         return place, {"messages": row}
     if not isinstance(row, dict):
         raise UserError(f'{place}: expected an object, such as {{"prompt": "...", "completion": "..."}}.')

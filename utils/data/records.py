@@ -10,7 +10,7 @@ from tercet.utils.data.cells import decoded, tidy, tidy_name, without_nulls
 from tercet.utils.data.columns import Casting, Layout, Use, format_columns, listed, new_survey
 from tercet.utils.data.conversation import Conversation, FieldError, UnusableError
 from tercet.utils.data.layouts import read_row
-from tercet.utils.data.messages import is_message
+from tercet.utils.data.messages import holds_messages, is_conversation, is_message
 from tercet.utils.data.named import NAMED
 from tercet.utils.data.readers import MAX_ROW_CHARACTERS, TOO_LONG
 from tercet.utils.data.sources import Part, Source
@@ -160,7 +160,8 @@ def _with_structure(cell: Any, name: str) -> Any:
             if _SPEAKER.match(cell.lstrip("[{ \n")):
                 raise
             return cell
-        if all(map(is_message, value if isinstance(value, list) else [value])):
+        items = value if isinstance(value, list) else [value]
+        if all(map(is_conversation, items)) or (any(map(is_message, items)) and all(map(holds_messages, items))):
             return value
     return cell
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tercet.utils.data.cells import as_number
+from tercet.utils.data.messages import is_conversation
 
 FEW_VALUES = 32
 _SHORT = 200
@@ -56,6 +57,7 @@ class Survey:
         """`additions` are the columns that may only repeat a part of one of the `prompts`."""
         self.columns: dict[str, Column] = {}
         self.rows = 0
+        self._additions = additions
         self._together: set[tuple[str, ...]] = set()
         self._repeating = {(addition, prompt) for addition in additions for prompt in prompts if addition != prompt}
         self._open: dict[tuple[str, ...], list[tuple[str, str]]] = {}
@@ -67,6 +69,8 @@ class Survey:
                 self.columns[tidied] = Column(name)
         self.rows += bool(fields)
         for name, value in fields.items():
+            if not self.columns[name].filled and is_conversation(value):  # it may be the prompt, whatever its name
+                self._repeating.update((addition, name) for addition in self._additions if addition != name)
             self.columns[name].add(value)
         if (filled := tuple(fields)) not in self._together:
             self._together.add(filled)

@@ -89,6 +89,18 @@ def read(tmp_path):
         ({"id": "0", "source": "a web crawl", "text": "Q"}, [Q], []),
         ({"prompt": "Q", "examples": [{"input": "1", "output": "2"}]}, [Q], []),
         ([Q, GOOD], [Q], [GOOD]),
+        ({"task_id": 0, "trial": 0, "traj": [Q, GOOD]}, [Q], [GOOD]),
+        ({"chat": [turn("user", "C: Q"), GOOD], "context": "C"}, [turn("user", "C: Q")], [GOOD]),
+        ({"question": [[RULES, Q]]}, [RULES, Q], []),
+        ({"question": [EARLIER, [Q]]}, [*EARLIER, Q], []),
+        ({"instructions": "S", "input": "Q", "output": [GOOD | {"type": "message"}]}, [RULES, Q], [GOOD]),
+        ({"responses_create_params": {"instructions": "S", "input": [Q]}}, [RULES, Q], []),
+        ({"input": [Q], "output": [{"type": "reasoning", "summary": []}, GOOD]}, [Q], [GOOD]),
+        (
+            {"input": [Q], "output": [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "R"}]}, GOOD]},
+            [Q],
+            [REASONED],
+        ),
         (
             {"system": [{"text": "S"}], "messages": [{"role": "user", "content": [{"text": "Q"}]}, GOOD]},
             [RULES, Q],
@@ -134,6 +146,44 @@ def test_calls_and_results_in_parts(read, call, result):
     (conversation,) = read({"messages": [Q, turn("assistant", [call]), turn("user", [result]), GOOD]})
     called = {"tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]}
     assert conversation.prompt == [Q, turn("assistant", "") | called, turn("tool", '{"sum": 2}')]
+
+
+SCHEMA = {"name": "add", "description": "Add.", "parameters": {"type": "object", "properties": {}}}
+OFFERED = [{"type": "function", "function": SCHEMA}]
+
+
+def test_the_items_of_the_responses_api(read):
+    item = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "add", "arguments": '{"a": 1}'}
+    output = {"type": "function_call_output", "call_id": "c1", "output": "2"}
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "good"}]}
+    tools = [{"type": "function"} | SCHEMA]
+    answered, calling = read(
+        {"tools": tools, "input": [Q, item, output], "output": [said]}, {"input": [Q], "output": [item]}
+    )
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    called = turn("assistant", "") | {"tool_calls": [call]}
+    assert answered.prompt == [Q, called, turn("tool", "2") | {"tool_call_id": "c1"}]
+    assert (answered.answers, answered.tools, calling.answers) == ([[GOOD]], OFFERED, [[called]])
+
+
+@pytest.mark.parametrize(
+    ("function", "tools"), [([SCHEMA], OFFERED), (SCHEMA, OFFERED), (json.dumps([SCHEMA]), OFFERED), ("def f(): 1", [])]
+)
+def test_a_function_column_gives_the_tools_if_it_holds_schemas(read, function, tools):
+    (conversation,) = read({"question": [[Q]], "function": function}, use="prompts")
+    assert (conversation.prompt, conversation.tools) == ([Q], tools)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"question": [[Q], [Q]]}, "several rounds of questions"),
+        ({"input": [Q, {"type": "web_search_call", "id": "1"}]}, "a web_search_call, which is no call of a function"),
+    ],
+)
+def test_a_conversation_with_a_part_missing_is_unusable(dump, tmp_path, row, reason):
+    with pytest.raises(UserError, match=reason):
+        dump(write_rows(tmp_path / "rows.jsonl", [row]), "rlhf")
 
 
 @pytest.mark.parametrize(
