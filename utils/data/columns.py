@@ -67,6 +67,15 @@ class Layout:
         used = {name for names in self.roles.values() for name in names}
         return [name for name in self.columns if name not in used]
 
+    @property
+    def rejects_beside_answer(self) -> bool:
+        """Whether the file has rejected answers but no chosen ones, so that a row's own answer is the better one."""
+        rejected = self.column("rejected")
+        if rejected is None or "chosen" in self.roles or self.roles.keys().isdisjoint(("answer", "messages")):
+            return False
+        is_flag = rejected.numbers is not None and rejected.numbers <= {0, 1}
+        return not is_flag
+
     def column(self, role: str) -> Column | None:
         return self.columns[self.roles[role][0]] if role in self.roles else None
 
@@ -134,7 +143,8 @@ class Casting:
 
     def _several_answers(self) -> None:
         self._take("chosen", unless=("answer", "answers"))
-        self._take("rejected", unless=("answer", "answers"))
+        chosen_passed_over = bool(self._free(NAMES["chosen"]))  # then its rejected answer is passed over too
+        self._take("rejected", unless=("answer", "answers") if chosen_passed_over else ("answers",))
         if not any(isinstance(self.columns[name].first, dict) for name in self._free(NAMES["answers"])):
             self._take("answers", unless=("answer", "chosen"))
         if {"chosen", "rejected"} <= set(self.layout.mapped):  # a winner column overrules them
@@ -214,7 +224,7 @@ class Casting:
         if not prompts and "prompt_format" not in self.roles:
             return
         self._take("history")
-        self._take("reasoning", unless=("chosen", "answers", "candidates", "messages"))
+        self._take("reasoning", unless=("chosen", "rejected", "answers", "candidates", "messages"))
         self._take("choices")
         lettered = {found[1]: name for name in self.free if (found := _LETTERED.fullmatch(name))}
         if "choices" not in self.roles and lettered.keys() >= {"a", "b"}:

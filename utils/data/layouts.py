@@ -19,6 +19,7 @@ from tercet.utils.data.messages import (
     holds_messages,
     is_conversation,
 )
+from tercet.utils.data.pairs import alternatives
 from tercet.utils.data.rankings import first_index, ranked
 from tercet.utils.options.flags import TEMPLATE_INPUTS
 from tercet.utils.tokens.templates import Message, turn
@@ -60,7 +61,9 @@ class _Row:
             raise UnusableError(f"{NOT_TEXT} (--ignore_columns {cells['media'].name} leaves it out)")
         if self._number("skip") == 1 or self._number("weight") == 0:
             raise ExcludedError("marked as not to be trained on")
-        if "chosen" in cells or "rejected" in cells:
+        if "rejected" in cells and self.layout.rejects_beside_answer:
+            conversation = self._answer_and_rejected()
+        elif "chosen" in cells or "rejected" in cells:
             conversation = self._pair()
         elif "answers" in cells or "candidates" in cells:
             conversation = self._ranked()
@@ -75,24 +78,43 @@ class _Row:
     def _pair(self) -> Conversation:
         """Chosen and rejected: answers to a prompt column, or whole conversations that start alike."""
         cells = [self.cells.get(role, Cell(None, role)) for role in ("chosen", "rejected")]
-        conversation = self._with_answers([_turns(cell, "assistant") for cell in cells], holds_messages(cells[0].value))
+        better, worse = alternatives(cells[0].value, cells[1].value, cells[1].name)
+        answers = _as_answers(better, cells[0].name) + _as_answers(worse, cells[1].name)
+        conversation = self._with_answers(answers, holds_messages(better[0]))
         has_prompt = not self.layout.roles.keys().isdisjoint(("prompt", "messages", "prompt_format"))
         if not has_prompt and not conversation.prompt and all(isinstance(cell.value, str) for cell in cells):
             shared = os.path.commonprefix([cell.value for cell in cells])
             size = len(shared) - re.match(r"\S*\s*", shared[::-1]).end()  # type: ignore[union-attr]
             answers = [[turn("assistant", cell.value[size:])] for cell in cells]
             conversation = Conversation([turn("user", shared[:size])], answers)
-        conversation.ranks = [0, 1]
+        conversation.ranks = [0] * len(better) + [1] * len(worse)
+        return conversation
+
+    def _answer_and_rejected(self) -> Conversation:
+        """The row's own answer is the chosen one. A rejected one may repeat the conversation that leads to it."""
+        conversation, cell = self._one_answer(), self.cells["rejected"]
+        chosen = next(iter(conversation.answers), [])
+        worse = _as_answers(alternatives(None, cell.value, cell.name)[1], cell.name)
+        conversation.answers, conversation.ranks = [chosen, *worse], [0] + [1] * len(worse)
+        if chosen and any(map(_opens_conversation, worse)):
+            prompt = conversation.prompt
+            system = prompt[:1] if prompt and prompt[0]["role"] == "system" else []
+            wholes = [prompt + chosen]
+            for answer in worse:
+                opening = {"system": [], "user": system}.get(answer[0]["role"], prompt) if answer else prompt
+                wholes.append(opening + answer)
+            shared = self._with_answers(wholes, conversation.listed)
+            conversation.prompt, conversation.answers = shared.prompt, shared.answers
         return conversation
 
     def _ranked(self) -> Conversation:
         name = (self.cells.get("answers") or self.cells["candidates"]).name
         values, ranks, all_wrong = ranked(self.fields, self.layout)
-        answers = [_turns(Cell(value, name), "assistant") for value in values]
-        return replace(self._with_answers(answers, holds_messages(values[0])), ranks=ranks, undesirable=all_wrong)
+        conversation = self._with_answers(_as_answers(values, name), holds_messages(values[0]))
+        return replace(conversation, ranks=ranks, undesirable=all_wrong)
 
     def _with_answers(self, answers: list[list[Message]], listed: bool) -> Conversation:
-        if not any(answer and answer[0]["role"] in ("system", "user") for answer in answers):
+        if not any(map(_opens_conversation, answers)):
             return replace(self._prompt(), answers=answers)
         rounds = zip(*((answer or answers[0])[:-1] for answer in answers), strict=False)
         shared = len(list(takewhile(lambda turns: all(it == turns[0] for it in turns), rounds)))
@@ -230,6 +252,14 @@ def _turns(cell: Cell, role: str) -> list[Message]:
     if holds_messages(cell.value):
         return as_messages(*cell)
     return as_transcript(cell.value) or ([] if cell.value is None else [turn(role, cell.text)])
+
+
+def _as_answers(values: list[Any], name: str) -> list[list[Message]]:
+    return [_turns(Cell(value, name), "assistant") for value in values]
+
+
+def _opens_conversation(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "user")
 
 
 def _joined_rounds(rounds: list[list[Any]], name: str) -> list[Any]:

@@ -39,7 +39,7 @@ def ranked(fields: dict[str, Any], layout: Layout) -> tuple[list[Any], list[floa
         ranks = _own_ranks(answers, layout.roles.get("answers", names)[0])
     order = sorted(range(len(answers)), key=ranks.__getitem__)
     all_false = role == "scores" and all(map(is_truth, marks)) and not any(ranks)
-    return [_text_of(answers[index]) for index in order], sorted(ranks), all_false
+    return [text_of(answers[index]) for index in order], sorted(ranks), all_false
 
 
 def first_index(column: Column | None, count: int) -> int | None:
@@ -109,7 +109,7 @@ def _spelling(value: Any) -> str:
     return str(int(number)) if number is not None and not number % 1 else tidy_name(str(value))
 
 
-def _text_of(answer: Any) -> Any:
+def text_of(answer: Any) -> Any:
     if not isinstance(answer, dict) or holds_messages(answer):
         return answer
     fields = tidy(answer)

@@ -57,6 +57,12 @@ def read(tmp_path):
         ({"prompt": "Q", "chosen": [Q, GOOD], "rejected": [Q, BAD], "messages": [Q, GOOD]}, [Q], [GOOD, BAD]),
         ({"prompt": [Q], "chosen": [GOOD], "rejected": BAD}, [Q], [GOOD, BAD]),
         ({"input": {"messages": [Q]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, [Q], [GOOD, BAD]),
+        ({"messages": [*EARLIER, Q, GOOD], "rejected_response": "bad"}, [*EARLIER, Q], [GOOD, BAD]),
+        ({"messages": [Q, GOOD], "rejected_response": [BAD]}, [Q], [GOOD, BAD]),
+        ({"messages": [RULES, Q, GOOD], "rejected_messages": [RULES, Q, BAD]}, [RULES, Q], [GOOD, BAD]),
+        ({"messages": [RULES, Q, GOOD], "rejected_messages": [Q, BAD]}, [RULES, Q], [GOOD, BAD]),
+        ({"query": "Q", "response": "good", "rejected_response": "bad", "system": "S"}, [RULES, Q], [GOOD, BAD]),
+        ({"chosen": ["P", "A", "Q", "good"], "rejected": ["P", "A", "Q", "bad"]}, [*EARLIER, Q], [GOOD, BAD]),
         ({"prompt": "Q", "answers": ["good", "bad"]}, [Q], [GOOD, BAD]),
         ({"prompt": "Q", "responses": ["bad", "good"], "scores": [1, 5]}, [Q], [GOOD, BAD]),
         ({"prompt": "Q", "completions": ["bad", "good"], "ranks": [2, 1]}, [Q], [GOOD, BAD]),
@@ -309,6 +315,25 @@ def test_ranked_answers_give_every_untied_pair(dump, base, tmp_path):
     tokenizer = load_hf_tokenizer(base)
     pairs = ["".join(trained(side, tokenizer)[0] for side in row.values()) for row in dump(data, "reward")]
     assert pairs == ["ab", "ac", "ad", "bc", "bd"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "Q", "chosen": ["a", "b"], "rejected": ["c", "d"]}, ["ac", "ad", "bc", "bd"]),
+        ({"prompt": "Q", "chosen": "a", "rejected": ["b", "c", "d"]}, ["ab", "ac", "ad"]),
+        ({"messages": [Q, turn("assistant", "a")], "rejected_response": ["b", "c"]}, ["ab", "ac"]),
+    ],
+)
+def test_every_chosen_answer_is_paired_with_every_rejected_one(dump, base, tmp_path, row, expected):
+    rows, tokenizer = dump(write_rows(tmp_path / "rows.jsonl", [row]), "dpo"), load_hf_tokenizer(base)
+    assert ["".join(trained(side, tokenizer)[0] for side in pair.values()) for pair in rows] == expected
+
+
+def test_a_rejected_flag_is_no_answer(dump, tmp_path):
+    rows = [{"prompt": "Q", "response": "good", "rejected": flag} for flag in (True, False)]
+    with pytest.raises(UserError, match="2 with no chosen and rejected answer"):
+        dump(write_rows(tmp_path / "rows.jsonl", rows), "dpo")
 
 
 # The first row's trained spans: how many there are, and how the last starts.
