@@ -37,7 +37,7 @@ ROWS_PER_WORKER = 500
 MOST_WORKERS = 16
 ROWS_MEASURED = 16  # for a default limit
 
-_READING_FLAGS = ("columns", "ignore_columns", "prompt_format", "system_prompt", "chat_template_kwargs")
+_READING_FLAGS = ("columns", "ignore_columns", "prompt_format", "index_base", "system_prompt", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Layout:
     prompt_format: str | None = None
     mapped: Collection[str] = ()  # the roles that --columns gave
     lists_choices: bool = True  # False if the prompts already do
+    index_base: int | None = None  # from --index_base
 
     @property
     def unused(self) -> list[str]:
@@ -112,6 +113,7 @@ class Casting:
         self.survey, self.columns = survey, survey.columns
         mapped = {role: tidy_name(name) for role, name in flags.column_names.items() if tidy_name(name) in self.columns}
         self.layout = Layout(self.columns, {role: [name] for role, name in mapped.items()}, mapped=set(mapped))
+        self.layout.index_base = flags.index_base
         self.roles = self.layout.roles
         formatted = list(dict.fromkeys(map(tidy_name, format_columns(flags.prompt_format))))
         if any(name in self.columns for name in formatted):

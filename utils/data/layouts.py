@@ -233,7 +233,7 @@ class _Row:
         if key in options:
             return _lettered(key, options[key]) if lettered else key
         most = max(layout.columns[self.cells["choices"].name].longest_list, len(letters))
-        start = first_index(layout.columns[self.cells["answer"].name], most)
+        start = first_index(layout.columns[self.cells["answer"].name], most, layout.index_base)
         if start is not None and (index := int(float(key)) - start) < len(letters):
             return _lettered(letters[index], options[letters[index]]) if lettered else options[letters[index]]
         if key.isdigit() and not any(key in text for text in options.values()):

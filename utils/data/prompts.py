@@ -21,7 +21,8 @@ def read_prompts(entries: Sequence[str]) -> list[list[Message]]:
         if not (is_file or (len(entry.split()) == 1 and file_format(Path(entry)) in READERS)):
             prompts.append([turn("user", entry)])
             continue
-        for record in Records(open_source(entry), DataFlags(), "prompts"):
+        flags = DataFlags(index_base=0)  # the answers are not used, so it does not matter how they count
+        for record in Records(open_source(entry), flags, "prompts"):
             if prompt := as_dialogue(record.conversation).open_prompt:
                 prompts.append(prompt)
             else:

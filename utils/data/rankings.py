@@ -11,6 +11,7 @@ from tercet.utils.data.survey import Column
 
 MAX_RANKED_ANSWERS = 64
 
+_POSITION = re.compile(r"\d+(\.0*)?")
 _TIE = re.compile(r"tie|draw|both|neither|equal|same")
 _TEXT_KEYS = ("text", "content", "answer", "response", "completion", "output")
 
@@ -42,12 +43,24 @@ def ranked(fields: dict[str, Any], layout: Layout) -> tuple[list[Any], list[floa
     return [text_of(answers[index]) for index in order], sorted(ranks), all_false
 
 
-def first_index(column: Column | None, count: int) -> int | None:
-    """0 or 1, if all of a column's values are positions among `count` things. It is 1 only where 0 cannot be."""
-    numbers = column and column.numbers
-    if not numbers or any(number % 1 for number in numbers):
+def first_index(column: Column, count: int, index_base: int | None) -> int | None:
+    """Whether a column's values count `count` things from 0 or from 1. None if they are not all such positions.
+
+    `index_base` decides where the values fit both ways.
+    """
+    numbers = column.numbers
+    if not numbers or not all(_POSITION.fullmatch(str(value).strip()) for value in column.values or ()):
         return None
-    return next((start for start in (0, 1) if start <= min(numbers) and max(numbers) < start + count), None)
+    fitting = [start for start in (0, 1) if start <= min(numbers) and max(numbers) < start + count]
+    if len(fitting) < 2:
+        return fitting[0] if fitting else None
+    if index_base is None:
+        raise FieldError(
+            column.name,
+            f"the positions may count from 0 or from 1, since no row of the file has 0 and none has {count}. "
+            "Pass --index_base 0 if the first of a list is number 0, or --index_base 1 if it is number 1.",
+        )
+    return index_base
 
 
 def _is_list(value: Any) -> bool:
@@ -92,8 +105,8 @@ def _ranks_by_winner(fields: dict[str, Any], layout: Layout, names: list[str], c
     named = [said in (name, end) or said.endswith(f"_{end}") for name, end in zip(names, suffixes, strict=True)]
     by_position = not names or ("winner" in layout.mapped and not set(map(_spelling, values)) <= set(suffixes))
     most = count if names else layout.columns[layout.roles["answers"][0]].longest_list
-    start = first_index(layout.columns[column], max(count, most))
-    if by_position and start is not None and int(said) - start < count:
+    start = first_index(layout.columns[column], max(count, most), layout.index_base) if by_position else None
+    if start is not None and int(said) - start < count:
         named = [index == int(said) - start for index in range(count)]
     if not any(named) and not _TIE.match(said):
         raise FieldError(

@@ -176,6 +176,8 @@ class DataFlags(Flags):
     """Columns that play no role, whatever their names suggest. Reward functions still get them."""
     prompt_format: Neutral[str | None] = None
     """Join columns into the prompt, as in "{Body} {Question}". Double a brace to write it."""
+    index_base: Neutral[Literal[0, 1] | None] = None
+    """The number of the first choice or answer, for a file whose positions could count from 0 or from 1."""
 
     # Tokens and templates
     objective: Objective | None = None

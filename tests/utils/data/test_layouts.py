@@ -137,7 +137,7 @@ def read(tmp_path):
     ],
 )
 def test_layouts(read, row, prompt, answers):
-    (conversation,) = read(row)
+    (conversation,) = read(row, index_base=0)
     assert (conversation.prompt, conversation.answers) == (prompt, [[answer] for answer in answers])
 
 
@@ -208,9 +208,28 @@ def test_a_blank_cell_does_not_switch_the_layout(read, whole, blank):
     assert second.answers == [[GOOD]] and not (first.prompt and first.answers)
 
 
-def test_answers_that_count_from_1(read):
-    rows = [{"question": "Q", "choices": ["bad", "good"], "answer": answer} for answer in ("2", "1")]
-    assert read(*rows)[0].answers == [[PICKED]]
+@pytest.mark.parametrize("index_base", [None, 0, 1])
+@pytest.mark.parametrize("answers", [("2", "1"), (1, 0)])
+def test_positions_that_show_where_they_start(read, answers, index_base):
+    rows = [{"question": "Q", "choices": ["bad", "good"], "answer": answer} for answer in answers]
+    assert read(*rows, index_base=index_base)[0].answers == [[PICKED]]
+
+
+@pytest.mark.parametrize(
+    ("listing", "position", "expected"),
+    [("choices", "answer", ["C. cloud", "B. otter"]), ("responses", "best", ["cloud", "otter"])],
+)
+def test_positions_that_may_start_at_0_or_1_stop_the_run(dump, base, tmp_path, listing, position, expected):
+    rows = [{"question": "Q", listing: ["stone", "otter", "cloud", "spoon"], position: at} for at in (2, 1)]
+    data, tokenizer = write_rows(tmp_path / "rows.jsonl", rows), load_hf_tokenizer(base)
+    assert [trained(dump(data, index_base=start)[0], tokenizer)[0] for start in (0, 1)] == expected
+    with pytest.raises(UserError, match=f"line 1, field '{position}'.*--index_base 0.*--index_base 1"):
+        dump(data)
+
+
+def test_yes_and_no_are_no_positions(read):
+    rows = [{"question": "Q", "choices": ["yes", "no"], "answer": answer} for answer in ("yes", "no")]
+    assert [it.answers for it in read(*rows)] == [[[turn("assistant", "yes")]], [[turn("assistant", "no")]]]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +239,7 @@ def test_answers_that_count_from_1(read):
         ({"responses": ["bad", "good"], "ranking": [2, 1]}, {}, {"columns": ("ranks=ranking",)}, GOOD),
         ({"responses": ["good", "bad"], "sizes": [1, 5]}, {}, {"ignore_columns": ("sizes",)}, GOOD),
         ({"response_a": "bad", "response_b": "good", "pick": "b"}, {}, {"columns": ("winner=pick",)}, GOOD),
-        ({"response_a": "bad", "response_b": "good", "label": 1}, {}, {"columns": ("winner=label",)}, GOOD),
+        ({"response_a": "bad", "response_b": "good", "label": 1}, {"label": 0}, {"columns": ("winner=label",)}, GOOD),
         ({"response": "good", "rating": 5}, {"rating": 1}, {"ignore_columns": ("rating",)}, GOOD),
         ({"response": "good", "label": 1}, {"label": 0}, {"columns": ("label=label",)}, GOOD),
         ({"answer": "good", "explanation": "R"}, {}, {"columns": ("reasoning=explanation",)}, REASONED),
@@ -247,7 +266,7 @@ def test_metadata_never_becomes_the_prompt(read):
 
 def test_prompt_format(read):
     row = {"Body": "B {Question}", "Question": "Q", "choices": ["bad", "good"], "answer": 1}
-    (conversation,) = read(row, prompt_format="{Body} {question} \\boxed{} {{x}}\n{choices}")
+    (conversation,) = read(row, prompt_format="{Body} {question} \\boxed{} {{x}}\n{choices}", index_base=0)
     assert conversation.prompt == [turn("user", "B {Question} Q \\boxed{} {x}\nA. bad\nB. good")]
     assert conversation.answers == [[PICKED]]
     with pytest.raises(UserError, match="--prompt_format names 'Bod'"):
