@@ -1,6 +1,7 @@
 """The order of a row's answers: from their scores or ranks, from a winner, or else as they are listed."""
 
 import re
+from string import ascii_lowercase
 from typing import Any
 
 from tercet.utils.data.cells import as_list, as_number, decoded, is_truth, tidy, tidy_name
@@ -12,6 +13,9 @@ from tercet.utils.data.survey import Column
 MAX_RANKED_ANSWERS = 64
 
 _POSITION = re.compile(r"\d+(\.0*)?")
+_COMPARISON = re.compile(r"(>+|<+|[=~≈]+)")
+_PRAISE = re.compile(r"_(is_)?(better|best|preferred|wins?)$")
+_SENTENCE = re.compile(r"_(than|over|beats|vs\.?|and|or)_")  # whose last word is not the winner
 _TIE = re.compile(r"tie|draw|both|neither|equal|same")
 _TEXT_KEYS = ("text", "content", "answer", "response", "completion", "output")
 
@@ -101,20 +105,50 @@ def _ranks_by_winner(fields: dict[str, Any], layout: Layout, names: list[str], c
     column = layout.roles["winner"][0]
     if column not in fields:
         raise UnusableError(f"no value for {column!r}")
+    if (ranks := _ranks_by_comparison(str(fields[column]), names, count)) is not None:
+        return ranks
     said, suffixes, values = _spelling(fields[column]), list(map(suffix, names)), layout.columns[column].values or ()
-    named = [said in (name, end) or said.endswith(f"_{end}") for name, end in zip(names, suffixes, strict=True)]
+    named = [False] * count if _COMPARISON.search(said) else _named_by(said, names, count)
     by_position = not names or ("winner" in layout.mapped and not set(map(_spelling, values)) <= set(suffixes))
     most = count if names else layout.columns[layout.roles["answers"][0]].longest_list
     start = first_index(layout.columns[column], max(count, most), layout.index_base) if by_position else None
     if start is not None and int(said) - start < count:
         named = [index == int(said) - start for index in range(count)]
     if not any(named) and not _TIE.match(said):
-        raise FieldError(
-            column,
-            f"{fields[column]!r} names none of the answers{(names and f' ({listed(names)})') or ''}. To read it as a "
-            f"position, pass --columns winner={column}. If it is not about them, pass --ignore_columns {column}.",
-        )
+        problem = f"{fields[column]!r} names none of the answers" + (f" ({listed(names)})." if names else ".")
+        if not by_position and first_index(layout.columns[column], count, index_base=0) is not None:
+            problem += f" To read it as a position, pass --columns winner={column}."
+        raise FieldError(column, f"{problem} If it is not about them, pass --ignore_columns {column}.")
     return [float(not wins) for wins in named]
+
+
+def _ranks_by_comparison(verdict: str, names: list[str], count: int) -> list[float] | None:
+    """The ranks that a verdict such as "A>B", "B<<A" or "A>B=C" gives. None unless it names each answer once."""
+    first, *rest = _COMPARISON.split(verdict)
+    signs, sides = rest[::2], [first, *rest[1::2]]
+    if not signs or ("<" in verdict and ">" in verdict):
+        return None
+    ranks: dict[int, float] = {}
+    rank = 0.0
+    for sign, side in zip(["=", *signs], sides, strict=True):
+        named = _named_by(_spelling(side), names, count)
+        if sum(named) != 1:
+            return None
+        rank += {">": 1, "<": -1}.get(sign[0], 0)
+        ranks[named.index(True)] = rank
+    return [ranks[index] for index in range(count)] if len(sides) == len(ranks) == count else None
+
+
+def _named_by(said: str, names: list[str], count: int) -> list[bool]:
+    """For each answer, whether a word such as "response_b", "model_b" or "b" stands for it."""
+    said = _PRAISE.sub("", said.strip("_[]()."))
+    if _TIE.match(said) or _SENTENCE.search(said):
+        return [False] * count
+    labels = [{name, suffix(name)} for name in names] or [set() for _ in range(count)]
+    if all(suffix(name).isdigit() for name in names):  # numbered or listed answers also go by A, B and so on
+        for own, letter in zip(labels, ascii_lowercase, strict=False):
+            own.add(letter)
+    return [any(said == label or said.endswith(f"_{label}") for label in own) for own in labels]
 
 
 def _spelling(value: Any) -> str:

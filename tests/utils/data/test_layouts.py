@@ -254,6 +254,29 @@ def test_a_column_that_may_change_the_meaning_is_refused_with_a_flag_that_works(
     assert read(*rows, **flags)[0].answers[0] == [best]
 
 
+@pytest.mark.parametrize(
+    "answers",
+    [{"response_A": "bad", "response_B": "good"}, {"response_1": "bad", "response_2": "good"}, {"responses": ["bad", "good"]}],
+)
+@pytest.mark.parametrize("verdict", ["B>A", "B >> A", "A<B", "[[B>A]]", "[[B]]", "model_b > model_a", "B is better"])
+def test_a_winner_may_be_a_comparison(read, answers, verdict):
+    (conversation,) = read({"question": "Q", "label": verdict} | answers)
+    assert conversation.answers == [[GOOD], [BAD]] and conversation.ranks[0] < conversation.ranks[1]
+
+
+def test_comparisons_with_ties_and_with_three_answers(read):
+    row = {"question": "Q", "response_a": "a", "response_b": "b", "response_c": "c"}
+    ordered, tied = read(row | {"label": "C>A=B"}, row | {"label": "A=B=C"})
+    assert [it[0]["content"] for it in ordered.answers] == ["c", "a", "b"]
+    assert (ordered.ranks, tied.ranks) == ([0, 1, 1], [0, 0, 0])
+
+
+@pytest.mark.parametrize("verdict", ["A > A", "A>C", "A >= B", "A is better than B"])
+def test_a_verdict_that_cannot_be_read_stops_the_run(read, verdict):
+    with pytest.raises(UserError, match=r"names none of the answers \('response_a', 'response_b'\). If it is not"):
+        read({"question": "Q", "response_a": "good", "response_b": "bad", "label": verdict})
+
+
 def test_a_winner_column_overrules_columns_that_would_reverse_the_pair(read):
     row = {"prompt": "Q", "response_0": "bad", "response_1": "good", "better_response_id": 1}
     assert read(row, columns=("chosen=response_0", "rejected=response_1"))[0].answers == [[GOOD], [BAD]]
