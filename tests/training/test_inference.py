@@ -114,7 +114,7 @@ def test_the_best_of_n_trains_in_step_1_as_it_is(generate, dump, assets, tmp_pat
     best = [line for line in best if line["generated_text"].strip()]
     tokenizer, rows = (
         transformers.AutoTokenizer.from_pretrained(assets / "sft"),
-        dump(tmp_path / "out.jsonl", model=assets / "sft", columns="answer=answer", max_unusable_fraction=1),
+        dump(tmp_path / "out.jsonl", model=assets / "sft", columns="prompt=question", max_unusable_fraction=1),
     )
     assert {line["generated_stopped"] for line in best} == {True, False}
     for line, row in zip(best, rows, strict=True):

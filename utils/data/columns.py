@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tercet.utils.data.cells import as_number, is_truth, tidy_name
-from tercet.utils.data.messages import holds_messages, holds_tools, is_conversation
-from tercet.utils.data.survey import Column, Survey
+from tercet.utils.data.messages import as_transcript, holds_messages, holds_tools, is_conversation
+from tercet.utils.data.survey import Column, Survey, is_inside
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
 
@@ -45,7 +45,7 @@ TOOL_COLUMNS = ("function", "available_tools", "tool_definitions")  # are the to
 RATINGS = ("reward", "rating", "score")  # of a single answer
 BARE_ANSWER = 60  # characters, on average
 
-GENERATED = "generated_"  # starts the columns that `tercet generate` adds to a row's own, which they overrule
+GENERATED = "generated_"  # starts the columns that `tercet generate` adds, which are read in place of a row's own
 GENERATED_ROLES = ("messages", "chosen", "rejected", "tools", "chat_template_kwargs", "stopped")
 
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -101,6 +101,11 @@ def format_columns(prompt_format: str | None) -> list[str]:
     return [name for name in PLACEHOLDER.findall(prompt_format or "") if name]
 
 
+def _is_plain_text(value: Any) -> bool:
+    """Whether a prompt takes a value as it stands, unlike a transcript or a table's cell that holds a list."""
+    return isinstance(value, str) and not value.lstrip().startswith(("[", "{")) and as_transcript(value) is None
+
+
 def new_survey(flags: DataFlags) -> Survey:
     own = [tidy_name(name) for role, name in flags.column_names.items() if role in ("prompt", "messages")]
     return Survey(ADDITIONS, [*NAMES["prompt"], *NAMES["messages"], *own])
@@ -125,9 +130,14 @@ class Casting:
 
     def settle(self) -> Layout:
         generated = {role: [GENERATED + role] for role in GENERATED_ROLES if GENERATED + role in self.free}
-        if generated.keys() & {"messages", "chosen"}:
+        answered = generated.get("messages") or generated.get("chosen")
+        if answered and not self._flags_overrule(answered[0]):
+            if "label" in self.roles:
+                generated["label"] = self.roles["label"]
             self.layout, self.roles, self.free = Layout(self.columns, generated), generated, []
             return self.layout
+        if self._named("answer") == [GENERATED + "text"]:
+            self._take("stopped", [GENERATED + "stopped"])
         if "text" not in self.roles:
             self._several_answers()
             self._prompt()
@@ -142,6 +152,19 @@ class Casting:
                 self._take("system", ["instructions"])
         self._marks()
         return self.layout
+
+    def _flags_overrule(self, generated: str) -> bool:
+        """Whether the flags name an answer, or another prompt than the one in a column of `tercet generate`.
+
+        Flags that only name the prompt which it answered leave its conversations in force.
+        """
+        if self._named("answer", "answers", "chosen", "rejected", "messages", "text"):
+            return True
+        for name in self._named("prompt", "prompt_format"):
+            rows = [row for row in self.columns[name].sample_rows if generated in row and _is_plain_text(row[name])]
+            if rows and not any(is_inside(row[name], row[generated]) for row in rows):
+                return True
+        return False
 
     def _several_answers(self) -> None:
         self._take("chosen", unless=("answer", "answers"))

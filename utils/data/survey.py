@@ -9,6 +9,7 @@ from tercet.utils.data.messages import is_conversation
 
 FEW_VALUES = 32
 _SHORT = 200
+_FIRST_ROWS = 8
 
 
 @dataclass
@@ -20,10 +21,13 @@ class Column:
     has_spaces: bool = False  # or letters of a script that needs none
     longest_list: int = 0
     values: set[Any] | None = field(default_factory=set)  # the distinct ones, as long as they are few and short
+    sample_rows: list[dict[str, Any]] = field(default_factory=list)  # that fill it: the first few, then ever fewer
 
-    def add(self, value: Any) -> None:
+    def add(self, value: Any, row: dict[str, Any]) -> None:
         self.first = self.first if self.filled else value
         self.filled += 1
+        if self.filled <= _FIRST_ROWS or self.filled.bit_count() == 1:
+            self.sample_rows.append(row)
         if isinstance(value, str):
             self.characters += len(value)
             self.has_spaces = self.has_spaces or " " in value or not value.isascii()
@@ -71,12 +75,12 @@ class Survey:
         for name, value in fields.items():
             if not self.columns[name].filled and is_conversation(value):  # it may be the prompt, whatever its name
                 self._repeating.update((addition, name) for addition in self._additions if addition != name)
-            self.columns[name].add(value)
+            self.columns[name].add(value, fields)
         if (filled := tuple(fields)) not in self._together:
             self._together.add(filled)
             self._open[filled] = [pair for pair in self._repeating if pair[0] in fields and pair[1] in fields]
         for pair in self._open[filled]:
-            if pair in self._repeating and not _inside(fields[pair[0]], fields[pair[1]]):
+            if pair in self._repeating and not is_inside(fields[pair[0]], fields[pair[1]]):
                 self._repeating.remove(pair)
 
     def beside(self, name: str, others: Collection[str]) -> bool:
@@ -89,10 +93,10 @@ class Survey:
         return bool(present) and all((name, prompt) in self._repeating for prompt in present)
 
 
-def _inside(part: Any, whole: Any) -> bool:
+def is_inside(part: Any, whole: Any) -> bool:
     if isinstance(part, dict | list):
         texts = part.get("text", list(part.values())) if isinstance(part, dict) else part
-        return all(_inside(item, whole) for item in (texts if isinstance(texts, list) else [texts]))
+        return all(is_inside(item, whole) for item in (texts if isinstance(texts, list) else [texts]))
     if isinstance(whole, dict | list):
-        return any(_inside(part, item) for item in (whole.values() if isinstance(whole, dict) else whole))
+        return any(is_inside(part, item) for item in (whole.values() if isinstance(whole, dict) else whole))
     return str(part).strip() in str(whole)

@@ -345,6 +345,29 @@ def test_columns_win_over_known_names(read, dump, tmp_path):
         dump(write_rows(tmp_path / "rows.jsonl", [{"Q": "a", "A": "b"}]), columns=["prompt=Q", "answer=B"])
 
 
+@pytest.mark.parametrize(
+    ("columns", "prompt", "answer"),
+    [
+        ((), [RULES, Q], BAD),
+        (("prompt=asked",), [RULES, Q], BAD),
+        (("prompt=asked", "answer=gold"), [Q], GOOD),
+        (("messages=own",), [Q], GOOD),
+        (("prompt=other", "answer=generated_text"), [turn("user", "P")], BAD),
+    ],
+)
+def test_columns_win_over_generated_answers(read, columns, prompt, answer):
+    row = {"asked": "Q", "other": "P", "gold": "good", "own": [Q, GOOD]}
+    row |= {"generated_messages": [RULES, Q, BAD], "generated_text": "bad", "generated_stopped": False}
+    (conversation,) = read(row, columns=columns)
+    assert (conversation.prompt, conversation.answers, conversation.unfinished) == (prompt, [[answer]], answer == BAD)
+
+
+def test_another_prompt_or_a_label_beside_generated_answers(read):
+    row = {"other": "P", "ok": False, "generated_messages": [Q, BAD]}
+    assert read(row, columns=("prompt=other",), use="prompts")[0].prompt == [turn("user", "P")]
+    assert read(row, columns=("label=ok",))[0].undesirable
+
+
 def trained(row, tokenizer):
     runs = itertools.groupby(zip(row["input_ids"], row["loss_mask"], strict=True), key=lambda token: token[1])
     return [tokenizer.decode([id_ for id_, _ in run]).removesuffix(EOS).strip() for masked, run in runs if masked]
