@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tercet.utils.data.cells import as_number, is_truth, tidy_name
-from tercet.utils.data.messages import as_transcript, holds_messages, holds_tools, is_conversation
+from tercet.utils.data.messages import as_transcript, ends_in_answer, holds_messages, holds_tools, is_conversation
 from tercet.utils.data.survey import Column, Survey, is_inside
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
@@ -39,7 +39,14 @@ NAMES = {
     "skip": ("skip", "exclude", "ignore", "do_not_train"),
     "weight": ("weight", "loss_weight", "sample_weight"),
 }
-ADDITIONS = (*NAMES["input"], *NAMES["context"], *NAMES["choices"])
+# What a `question` is about. Beside an instruction, a story or an article may as well be the answer.
+QUESTION_CONTEXTS = ("background", "article", "document", "story", "paragraph", "scenario", "situation", "body")
+# The answer of a row that has none under the names above.
+FINAL_ANSWERS = (
+    *("expected_answer", "final_answer", "correct_answer", "gold_answer", "golden_answer", "reference_answer"),
+    *("ground_truth_answer", "gt_answer", "true_answer", "expected_response"),
+)
+ADDITIONS = (*NAMES["input"], *NAMES["context"], *QUESTION_CONTEXTS, *NAMES["choices"])
 ANSWER_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "label")  # beside choices
 TOOL_COLUMNS = ("function", "available_tools", "tool_definitions")  # are the tools only if they hold schemas
 RATINGS = ("reward", "rating", "score")  # of a single answer
@@ -246,6 +253,9 @@ class Casting:
             if "input" not in self.roles:
                 inputs = [it for it in news("input") if it == "input" or self.survey.beside(it, NAMES["prompt"][:2])]
                 self._assign("input", [it for it in inputs if it == "input" or "messages" not in self.roles])
+        if "question" in self._named("prompt", "input") and "context" not in self.layout.mapped:
+            about = [name for name in self._free(QUESTION_CONTEXTS) if self.columns[name].holds_sentences]
+            self._assign("context", [name for name in about if not self.survey.repeats(name, prompts)])
         if not prompts and "prompt_format" not in self.roles:
             return
         self._take("history")
@@ -257,6 +267,15 @@ class Casting:
         if "choices" in self.roles:
             self._take("answer", ANSWER_KEYS, unless=("chosen", "answers", "candidates"))
             self.layout.lists_choices &= not self.survey.repeats(self.roles["choices"][0], prompts)
+        self._final_answer()
+
+    def _final_answer(self) -> None:
+        conversations = self.layout.column("messages")
+        if conversations and ends_in_answer(conversations.first):
+            return
+        columns = {name: self.columns[name] for name in self._free(FINAL_ANSWERS)}
+        single = [name for name, column in columns.items() if column.is_flat and column.longest_list <= 1]
+        self._take("answer", single, unless=("chosen", "answers", "candidates"))
 
     def _marks(self) -> None:
         def truths(role: str) -> list[str]:

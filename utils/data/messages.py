@@ -35,6 +35,14 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
+def ends_in_answer(value: Any) -> bool:
+    try:
+        messages = as_transcript(value) or as_messages(value, "")
+    except (FieldError, UnusableError):  # which are reported when the row is read
+        return False
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
 def holds_tools(value: Any) -> bool:
     """Whether a value describes one or more functions, each with a name and parameters."""
     try:

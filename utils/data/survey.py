@@ -19,6 +19,7 @@ class Column:
     filled: int = 0
     characters: int = 0
     has_spaces: bool = False  # or letters of a script that needs none
+    is_flat: bool = True  # every value is a text, a number or a list of texts
     longest_list: int = 0
     values: set[Any] | None = field(default_factory=set)  # the distinct ones, as long as they are few and short
     sample_rows: list[dict[str, Any]] = field(default_factory=list)  # that fill it: the first few, then ever fewer
@@ -30,9 +31,12 @@ class Column:
             self.sample_rows.append(row)
         if isinstance(value, str):
             self.characters += len(value)
-            self.has_spaces = self.has_spaces or " " in value or not value.isascii()
+            self.has_spaces = self.has_spaces or _has_spaces(value)
         elif isinstance(value, list):
             self.longest_list = max(self.longest_list, len(value))
+            self.is_flat = self.is_flat and all(isinstance(item, str) for item in value)
+        elif isinstance(value, dict | bytes):
+            self.is_flat = False
         if self.values is not None:
             if isinstance(value, dict | list) or len(str(value)) > _SHORT or len(self.values) > FEW_VALUES:
                 self.values = None
@@ -48,6 +52,12 @@ class Column:
         """Its distinct values, if they are few and all numbers."""
         numbers = set(map(as_number, self.values or [None]))
         return None if None in numbers else {number for number in numbers if number is not None}
+
+    @property
+    def holds_sentences(self) -> bool:
+        """Whether it has only texts or lists of them, and they are more than ids or file names."""
+        first = self.first[0] if isinstance(self.first, list) else None
+        return self.is_flat and (self.has_spaces or _has_spaces(str(first)))
 
     @property
     def is_tag(self) -> bool:
@@ -91,6 +101,10 @@ class Survey:
         """Whether every row's prompt already holds this column's text."""
         present = [prompt for prompt in prompts if self.beside(name, [prompt])]
         return bool(present) and all((name, prompt) in self._repeating for prompt in present)
+
+
+def _has_spaces(text: str) -> bool:
+    return " " in text or not text.isascii()
 
 
 def is_inside(part: Any, whole: Any) -> bool:
