@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tercet.utils.data.cells import as_number, is_truth, tidy_name
+from tercet.utils.data.cells import is_truth, tidy_name
 from tercet.utils.data.messages import as_transcript, ends_in_answer, holds_messages, holds_tools, is_conversation
 from tercet.utils.data.survey import Column, Survey, is_inside
-from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
 
 Use = Literal["prompts", "answers", "pairs"]
@@ -49,8 +48,6 @@ FINAL_ANSWERS = (
 ADDITIONS = (*NAMES["input"], *NAMES["context"], *QUESTION_CONTEXTS, *NAMES["choices"])
 ANSWER_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "label")  # beside choices
 TOOL_COLUMNS = ("function", "available_tools", "tool_definitions")  # are the tools only if they hold schemas
-RATINGS = ("reward", "rating", "score")  # of a single answer
-BARE_ANSWER = 60  # characters, on average
 
 GENERATED = "generated_"  # starts the columns that `tercet generate` adds, which are read in place of a row's own
 GENERATED_ROLES = ("messages", "chosen", "rejected", "tools", "chat_template_kwargs", "stopped")
@@ -69,6 +66,7 @@ class Layout:
     mapped: Collection[str] = ()  # the roles that --columns gave
     lists_choices: bool = True  # False if the prompts already do
     index_base: int | None = None  # from --index_base
+    unclaimed: Sequence[str] = ()  # the filled columns that have no role, and that --ignore_columns does not hide
 
     @property
     def unused(self) -> list[str]:
@@ -83,6 +81,9 @@ class Layout:
             return False
         is_flag = rejected.numbers is not None and rejected.numbers <= {0, 1}
         return not is_flag
+
+    def named(self, *roles: str) -> list[str]:
+        return [name for role in roles for name in self.roles.get(role, ())]
 
     def column(self, role: str) -> Column | None:
         return self.columns[self.roles[role][0]] if role in self.roles else None
@@ -141,8 +142,7 @@ class Casting:
         if answered and not self._flags_overrule(answered[0]):
             if "label" in self.roles:
                 generated["label"] = self.roles["label"]
-            self.layout, self.roles, self.free = Layout(self.columns, generated), generated, []
-            return self.layout
+            return Layout(self.columns, generated)
         if self._named("answer") == [GENERATED + "text"]:
             self._take("stopped", [GENERATED + "stopped"])
         if "text" not in self.roles:
@@ -158,6 +158,7 @@ class Casting:
             if self._named("prompt") == ["input"]:  # the Responses API's name for the system prompt
                 self._take("system", ["instructions"])
         self._marks()
+        self.layout.unclaimed = self.free
         return self.layout
 
     def _flags_overrule(self, generated: str) -> bool:
@@ -224,11 +225,8 @@ class Casting:
     def _one_answer(self) -> None:
         several = ("chosen", "answers", "candidates")
         names = self._free((*NAMES["answer"], *NAMES["answers"]))
-        if "answer" in names and (bare := self.columns["answer"].mean_length) <= BARE_ANSWER:
-            worked = [
-                it for it in names if self.columns[it].mean_length > (bare if it == "solution" else 2 * bare + 20)
-            ]
-            names = worked + names
+        if "answer" in names:
+            names = [it for it in names if self.columns[it].is_worked_beside(self.columns["answer"])] + names
         self._take("answer", names, unless=several)
         if (answer := self.layout.column("answer")) and "target" not in self.roles["answer"]:
             if isinstance(answer.first, list) and not holds_messages(answer.first):
@@ -299,42 +297,7 @@ class Casting:
         self.free = [name for name in self.free if name not in names]
 
     def _named(self, *roles: str) -> list[str]:
-        return [name for role in roles for name in self.roles.get(role, ())]
+        return self.layout.named(*roles)
 
     def _free(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.free]
-
-    def require_clear(self, use: Use, file: str) -> None:
-        """Refuse a file in which a column lies unread that may change what its answers mean."""
-        if use == "prompts":
-            return
-        if "candidates" in self.roles and not self._named("winner", "scores", "ranks"):
-            first, second = (self.columns[name].name for name in self.roles["candidates"][:2])
-            raise UserError(
-                f"{file}: nothing says which of {first!r} and {second!r} is better. Name the column that does, with "
-                f"--columns winner=NAME. If the first always is, pass --columns chosen={first} rejected={second}."
-            )
-        for column in (self.columns[name] for name in self.free):
-            if doubt := self._doubt(column, use):
-                raise UserError(f"{file}: the column {column.name!r} {doubt} Else pass --ignore_columns {column.name}.")
-
-    def _doubt(self, column: Column, use: Use) -> str | None:
-        name, first = tidy_name(column.name), column.first
-        if "answers" in self.roles and not self._named("winner", "scores", "ranks"):
-            items = re.findall(r"[^\[\],\s]+", str(first)) if str(first).startswith("[") else []  # a list, or its text
-            if len(items) > 1 and all(as_number(item) is not None for item in items):
-                return (
-                    f"may rank the answers. If so, pass --columns scores={column.name} where high is good, or "
-                    f"ranks={column.name} where low is."
-                )
-        if use != "answers" or self._named("chosen", "answers", "candidates") or not self._named("answer", "messages"):
-            return None
-        varies = column.values is None or len(column.values) > 1
-        if name in (*RATINGS, *NAMES["weight"]) and varies and as_number(first) is not None:
-            return "rates the answers, but step 1 trains on all alike. If some are bad, remove those rows."
-        binary = column.numbers in ({0, 1}, {-1, 1})
-        if name in NAMES["label"] and binary and "answer" not in self.layout.mapped:
-            return f"may mark answers as wrong. To drop the rows where it is not 1, pass --columns label={column.name}."
-        if name == "explanation" and "answer" in self.roles and "reasoning" not in self.roles:
-            return f"may hold worked solutions. To train it before each answer, pass --columns reasoning={column.name}."
-        return None

@@ -26,6 +26,10 @@ _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training
 _ITEM_TYPE = re.compile(r"reasoning|\w+_call(_output)?")  # of the Responses API's items that have no role
 
 
+def role_of(speaker: Any) -> str | None:
+    return _ROLE_OF.get(tidy_name(str(speaker)))
+
+
 def holds_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and (_has_speaker(first) or bool(_ITEM_TYPE.fullmatch(str(first.get("type")))))
@@ -146,7 +150,7 @@ def _messages(item: Any, name: str) -> list[Message]:
     if not _has_speaker(item):
         return _from_item(fields, name)
     speaker = fields.get("role") or fields.get("from")
-    role = _ROLE_OF.get(tidy_name(str(speaker)))
+    role = role_of(speaker)
     if role is None:
         raise FieldError(name, f"unknown role {speaker!r}. Use system, user, assistant or tool.")
     key = next((key for key in _CONTENT_KEYS if key in fields), "content")

@@ -9,11 +9,13 @@ from typing import Any
 from tercet.utils.data.cells import decoded, tidy, tidy_name, without_nulls
 from tercet.utils.data.columns import Casting, Layout, Use, format_columns, listed, new_survey
 from tercet.utils.data.conversation import Conversation, FieldError, UnusableError
+from tercet.utils.data.doubts import require_clear, require_whole_conversations
 from tercet.utils.data.layouts import read_row
 from tercet.utils.data.messages import holds_messages, is_conversation, is_message
 from tercet.utils.data.named import NAMED
 from tercet.utils.data.readers import MAX_ROW_CHARACTERS, TOO_LONG
 from tercet.utils.data.sources import Part, Source
+from tercet.utils.data.survey import Survey
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
 from tercet.utils.tokens.templates import Message
@@ -49,15 +51,17 @@ class Records:
 
     def __init__(self, source: Source, flags: DataFlags, use: Use) -> None:
         self.source, self.flags = source, flags
-        castings = [self._casting(part) for part in source.parts]
-        self.layouts = [casting.settle() for casting in castings]
-        filled = [(part, it) for part, it in zip(source.parts, castings, strict=True) if it.survey.rows]
+        surveys = [self._survey(part) for part in source.parts]
+        self.layouts = [Casting(survey, flags).settle() for survey in surveys]
+        filled = [(part, it) for part, it, survey in zip(source.parts, self.layouts, surveys, strict=True) if survey.rows]
         if not filled:
             raise UserError(f"{source.name} is empty: it holds no rows.")
-        self.column_names = list({it.name: None for _, casting in filled for it in casting.columns.values()})
-        self._require_layout([casting.layout for _, casting in filled])
-        for part, casting in filled:
-            casting.require_clear(use, part.name)
+        self.column_names = list({it.name: None for _, layout in filled for it in layout.columns.values()})
+        for part, layout in filled:
+            require_whole_conversations(layout, part.name)
+        self._require_layout([layout for _, layout in filled])
+        for part, layout in filled:
+            require_clear(layout, use, part.name)
 
     def __iter__(self) -> Iterator[Record]:
         settings = self.flags.template_kwargs
@@ -75,14 +79,14 @@ class Records:
             return [f"Columns: {roles}" for roles in files]
         return [f"Columns of {listed(names)}: {roles}" for roles, names in files.items()]
 
-    def _casting(self, part: Part) -> Casting:
+    def _survey(self, part: Part) -> Survey:
         survey = new_survey(self.flags)
         for place, row, fields in self._rows(part):
             if _size(row) > MAX_ROW_CHARACTERS:
                 raise UserError(f"{place}: {TOO_LONG}")
             names = fields if self._is_named else row
             survey.add(((tidy_name(name), name) for name in names), fields)
-        return Casting(survey, self.flags)
+        return survey
 
     @property
     def _is_named(self) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tercet.utils.data.cells import as_number
+from tercet.utils.data.cells import as_number, tidy_name
 from tercet.utils.data.messages import is_conversation
 
 FEW_VALUES = 32
+BARE_ANSWER = 60  # characters, on average
 _SHORT = 200
 _FIRST_ROWS = 8
 
@@ -46,6 +47,11 @@ class Column:
     @property
     def mean_length(self) -> float:
         return self.characters / self.filled
+
+    def is_worked_beside(self, answer: "Column") -> bool:
+        """Whether its texts are long enough to be the worked solutions to a column of bare answers."""
+        bare = answer.mean_length
+        return bare <= BARE_ANSWER and self.mean_length > (bare if tidy_name(self.name) == "solution" else 2 * bare + 20)
 
     @property
     def numbers(self) -> set[float] | None:

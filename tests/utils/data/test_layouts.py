@@ -20,6 +20,7 @@ EARLIER, RULES = [turn("user", "P"), turn("assistant", "A")], turn("system", "S"
 TRANSCRIPT = "\n\nHuman: P\n\nAssistant: A\n\nHuman: Q\n\nAssistant:"
 CHOICES, PICKED = turn("user", "Q\n\nA. bad\nB. good"), turn("assistant", "B. good")
 REASONED = GOOD | {"reasoning_content": "R"}
+WORKED = turn("assistant", "Two and three make five, so it is 5.")
 
 
 @pytest.fixture
@@ -255,6 +256,7 @@ def test_yes_and_no_are_no_positions(read):
         ({"response": "good", "label": 1}, {"label": 0}, {"columns": ("label=label",)}, GOOD),
         ({"answer": "good", "explanation": "R"}, {}, {"columns": ("reasoning=explanation",)}, REASONED),
         ({"answer": "good", "input": {"a": 1}}, {}, {"ignore_columns": ("input",)}, GOOD),
+        ({"expected_answer": "5", "r1_solution": WORKED["content"]}, {}, {"columns": ("answer=r1_solution",)}, WORKED),
     ],
 )
 def test_a_column_that_may_change_the_meaning_is_refused_with_a_flag_that_works(read, row, varied, flags, best):
@@ -291,6 +293,17 @@ def test_a_verdict_that_cannot_be_read_stops_the_run(read, verdict):
 def test_a_winner_column_overrules_columns_that_would_reverse_the_pair(read):
     row = {"prompt": "Q", "response_0": "bad", "response_1": "good", "better_response_id": 1}
     assert read(row, columns=("chosen=response_0", "rejected=response_1"))[0].answers == [[GOOD], [BAD]]
+
+
+@pytest.mark.parametrize("use", ["prompts", "answers"])
+@pytest.mark.parametrize(
+    ("speaker", "asker", "content"), [("role", "prompter", "text"), ("role", "user", "content"), ("From", "human", "text")]
+)
+def test_a_file_of_single_messages_stops_the_run(read, use, speaker, asker, content):
+    rows = [{"parent_id": None, speaker: asker, content: "Q"}, {"parent_id": 1, speaker: "assistant", content: "good"}]
+    with pytest.raises(UserError, match=f"each row is a single message.*--ignore_columns {speaker}"):
+        read(*rows, use=use)
+    assert read(*rows, use=use, ignore_columns=(speaker,), columns=(f"text={content}",))[0].prompt == [Q]
 
 
 def test_metadata_never_becomes_the_prompt(read):
