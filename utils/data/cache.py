@@ -44,7 +44,7 @@ _READING_FLAGS = ("columns", "ignore_columns", "prompt_format", "index_base", "s
 class EncodedSource:
     table: Dataset  # of entries
     limit: int
-    columns: list[str]  # their names
+    columns: list[str]  # their names, each with an example
     layouts: list[str]  # their roles, in words
 
 
@@ -97,7 +97,7 @@ def _build(entry: Path, source: Source, contract: Contract, encoding: Encoding, 
         built.mkdir(0o777 if source.public else 0o700)
         if encoding.follows_data and encoding.limit > USUAL_LENGTH:
             encoding = replace(encoding, limit=min(encoding.limit, _suitable_limit(raw, contract, encoding)))
-        about = {"limit": encoding.limit, "columns": read.column_names, "layouts": read.described()}
+        about = {"limit": encoding.limit, "columns": read.column_examples, "layouts": read.described()}
         write_json(built / "about.json", about)
         with _encoding(RowEncoder(contract, encoding), workers) as encode:
             raw.map(

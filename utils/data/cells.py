@@ -9,6 +9,8 @@ from typing import Any
 
 from tercet.utils.data.conversation import FieldError
 
+EXCERPT_CHARACTERS = 70
+
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 
 
@@ -86,6 +88,16 @@ def decoded(value: Any, name: str) -> Any:
             return json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError) as error:
             raise FieldError(name, f"expected JSON, found {value[:40]!r}.") from error
+
+
+def excerpt(value: Any) -> str:
+    """The start of a value, on one line, to show in a message."""
+    if is_blank(value):
+        return "(blank)"
+    if isinstance(value, str):
+        return repr(value if len(value) <= EXCERPT_CHARACTERS else value[:EXCERPT_CHARACTERS] + "...")
+    shown = repr(value) if isinstance(value, dict | list) else str(value)
+    return shown if len(shown) <= EXCERPT_CHARACTERS else shown[:EXCERPT_CHARACTERS] + "..."
 
 
 def without_nulls(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tercet.utils.data.cells import decoded, tidy, tidy_name, without_nulls
+from tercet.utils.data.cells import decoded, excerpt, tidy, tidy_name, without_nulls
 from tercet.utils.data.columns import Casting, Layout, Use, format_columns, listed, new_survey
 from tercet.utils.data.conversation import Conversation, FieldError, UnusableError
 from tercet.utils.data.doubts import require_clear, require_whole_conversations
@@ -15,10 +15,12 @@ from tercet.utils.data.messages import holds_messages, is_conversation, is_messa
 from tercet.utils.data.named import NAMED
 from tercet.utils.data.readers import MAX_ROW_CHARACTERS, TOO_LONG
 from tercet.utils.data.sources import Part, Source
-from tercet.utils.data.survey import Survey
+from tercet.utils.data.survey import Column, Survey
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import DataFlags
 from tercet.utils.tokens.templates import Message
+
+SHOWN_COLUMNS = 40
 
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
 _PROMPT_ROLES = ("prompt", "prompt_format", "messages", "chosen", "text", "candidates")
@@ -56,7 +58,12 @@ class Records:
         filled = [(part, it) for part, it, survey in zip(source.parts, self.layouts, surveys, strict=True) if survey.rows]
         if not filled:
             raise UserError(f"{source.name} is empty: it holds no rows.")
-        self.column_names = list({it.name: None for _, layout in filled for it in layout.columns.values()})
+        columns: dict[str, Column] = {}
+        for column in (it for _, layout in filled for it in layout.columns.values()):
+            if column.name not in columns or not columns[column.name].filled:
+                columns[column.name] = column
+        self.column_names = list(columns)
+        self.column_examples = [f"{name[:60]!r}: {excerpt(column.first)}" for name, column in columns.items()]
         for part, layout in filled:
             require_whole_conversations(layout, part.name)
         self._require_layout([layout for _, layout in filled])
@@ -123,7 +130,8 @@ class Records:
                     f"{listed(self.column_names)}."
                 )
         if not known:
-            raise UserError(f"{self.source.name} has no layout that Tercet knows. {columns_advice(self.column_names)}")
+            advice = columns_advice(self.column_examples)
+            raise UserError(f"{self.source.name} has no layout that Tercet knows. {advice}")
 
     @property
     def _is_only_source(self) -> bool:
@@ -147,11 +155,15 @@ class Records:
         return Record(place, row, conversation)
 
 
-def columns_advice(found: list[str]) -> str:
-    first, second = (*found, "NAME", "NAME")[:2]
+def columns_advice(examples: list[str]) -> str:
+    """List the columns, and leave it to the user to say which is which."""
+    lines = examples[:SHOWN_COLUMNS]
+    if len(examples) > SHOWN_COLUMNS:
+        lines.append(f"and {len(examples) - SHOWN_COLUMNS} more")
     return (
-        f"Its columns are {listed(found)}. Say which is which, as in --columns prompt={first} answer={second} "
-        "(other roles are chosen, rejected, messages and text), or join some with --prompt_format."
+        "Say which column plays which role with --columns ROLE=NAME, where ROLE is prompt, answer, chosen, rejected, "
+        "messages or text. To join several columns into the prompt, use --prompt_format. "
+        "These are the columns, each with an example:\n  " + "\n  ".join(lines)
     )
 
 

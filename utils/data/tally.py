@@ -75,7 +75,7 @@ def require_enough(tally: Tally, found: EncodedSource, encoding: Encoding, flags
         if tally.dropped < tally.read:
             advice = "Mend the file, or raise --max_unusable_fraction to train on the rest."
         elif any(it.reason.startswith("no ") for it in lost):
-            advice = columns_advice(found.columns) + " For plain text, pass --objective text."
+            advice = f"For plain text, pass --objective text. {columns_advice(found.columns)}"
         else:
             advice = "Nothing is left to train on."
         raise UserError(f"{name}: {tally.dropped} of {tally.read} rows are unusable: {reasons}. {advice}")

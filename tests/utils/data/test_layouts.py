@@ -311,6 +311,19 @@ def test_metadata_never_becomes_the_prompt(read):
         read(*({"source": "the web", "Q": f"Q {index}", "answer": "good"} for index in range(4)))
 
 
+def test_an_unknown_layout_lists_its_columns_and_guesses_none(read):
+    with pytest.raises(UserError) as refusal:
+        read({"task_id": 0, "note": None, "steps": [{"do": "a"}], "said": "So\n" + "long " * 50})
+    advice, *columns = str(refusal.value).splitlines()
+    assert "task_id" not in advice
+    assert columns == [
+        "  'task_id': 0",
+        "  'note': (blank)",
+        "  'steps': [{'do': 'a'}]",
+        f"  'said': 'So\\n{'long ' * 13}lo...'",
+    ]
+
+
 def test_prompt_format(read):
     row = {"Body": "B {Question}", "Question": "Q", "choices": ["bad", "good"], "answer": 1}
     (conversation,) = read(row, prompt_format="{Body} {question} \\boxed{} {{x}}\n{choices}", index_base=0)
