@@ -19,7 +19,7 @@ from tercet.utils.generation.actor import Actor
 from tercet.utils.generation.decoder import Size
 from tercet.utils.generation.draw import Rule
 from tercet.utils.generation.sampler import Sampler
-from tercet.utils.log import say
+from tercet.utils.log import say, warn
 from tercet.utils.models.head import Distribution
 from tercet.utils.models.loading import choose_dtype
 from tercet.utils.models.networks import Policy
@@ -55,6 +55,9 @@ class Answerer:
         )
         self.prompts = splits.held_out
         say("\n".join(line for tally in splits.tallies for line in tally_lines(tally)))
+        for tally in splits.tallies:
+            for warning in tally.warnings:
+                warn(warning)
         self.scorers.try_on(self.prompts.records([0])[0])
 
     @property

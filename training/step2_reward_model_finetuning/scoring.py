@@ -69,6 +69,8 @@ def _score_files(scorer: RewardModel, flags: ScoreFlags) -> None:
 
     for source in sources:
         say("\n".join(source.described()))
+        for warning in source.warnings:
+            warn(warning)
     if not sum(bool(as_dialogue(record.conversation).answers) for record in records()):  # also finds broken rows
         raise UserError(f"No row of {', '.join(flags.data_path)} has an answer to score. See --columns.")
     runner, margins, cuts, remaining = Runner("model", scorer.role, flags), [], 0, records()

@@ -46,6 +46,7 @@ class EncodedSource:
     limit: int
     columns: list[str]  # their names, each with an example
     layouts: list[str]  # their roles, in words
+    warnings: list[str]  # about columns that are left out
 
 
 def encoded(source: Source, contract: Contract, encoding: Encoding, flags: JobFlags) -> EncodedSource:
@@ -98,7 +99,7 @@ def _build(entry: Path, source: Source, contract: Contract, encoding: Encoding, 
         if encoding.follows_data and encoding.limit > USUAL_LENGTH:
             encoding = replace(encoding, limit=min(encoding.limit, _suitable_limit(raw, contract, encoding)))
         about = {"limit": encoding.limit, "columns": read.column_examples, "layouts": read.described()}
-        write_json(built / "about.json", about)
+        write_json(built / "about.json", about | {"warnings": read.warnings})
         with _encoding(RowEncoder(contract, encoding), workers) as encode:
             raw.map(
                 lambda texts: _columns(encode(texts)),

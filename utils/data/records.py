@@ -11,6 +11,7 @@ from tercet.utils.data.columns import Casting, Layout, Use, format_columns, list
 from tercet.utils.data.conversation import Conversation, FieldError, UnusableError
 from tercet.utils.data.doubts import require_clear, require_whole_conversations
 from tercet.utils.data.layouts import read_row
+from tercet.utils.data.left_out import left_out_prose
 from tercet.utils.data.messages import holds_messages, is_conversation, is_message
 from tercet.utils.data.named import NAMED
 from tercet.utils.data.readers import MAX_ROW_CHARACTERS, TOO_LONG
@@ -69,6 +70,8 @@ class Records:
         self._require_layout([layout for _, layout in filled])
         for part, layout in filled:
             require_clear(layout, use, part.name)
+        left_out = {name: it for _, layout in filled for name, it in left_out_prose(layout, use).items()}
+        self.warnings = [f"{source.name}: {warning}" for warning in left_out.values()]
 
     def __iter__(self) -> Iterator[Record]:
         settings = self.flags.template_kwargs

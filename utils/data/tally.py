@@ -32,6 +32,7 @@ class Tally:
     limit: int
     layouts: list[str]  # which column plays which role
     findings: list[Finding]
+    warnings: list[str]  # about columns that are left out
 
     def count(self, *outcomes: str) -> int:
         return sum(finding.rows for finding in self.findings if finding.outcome in outcomes)
@@ -54,7 +55,7 @@ def tally_of(source: Source, found: EncodedSource) -> Tally:
             rows[outcome, reason] += int(count)
             places.setdefault((outcome, reason), table[int(firsts[example])]["place"])
     findings = [Finding(*key, count, places[key]) for key, count in rows.items()]
-    return Tally(source, len(firsts), found.limit, found.layouts, findings)
+    return Tally(source, len(firsts), found.limit, found.layouts, findings, found.warnings)
 
 
 def require_enough(tally: Tally, found: EncodedSource, encoding: Encoding, flags: JobFlags) -> None:

@@ -96,6 +96,7 @@ def _concerns(plan: Plan[TrainFlags]) -> list[str]:
         for tally in plan.splits.tallies
         if tally.count("too long") > tally.read / 10
     ]
+    concerns += [warning for tally in plan.splits.tallies for warning in tally.warnings]
     concerns += [
         f"{part.name} is trained on. To hold it out, name it as --eval_data_path."
         for tally in plan.splits.tallies[: len(flags.data_path)]
