@@ -228,9 +228,10 @@ class Casting:
         if "answer" in names:
             names = [it for it in names if self.columns[it].is_worked_beside(self.columns["answer"])] + names
         self._take("answer", names, unless=several)
-        if (answer := self.layout.column("answer")) and "target" not in self.roles["answer"]:
-            if isinstance(answer.first, list) and not holds_messages(answer.first):
-                self.roles["answers"] = self.roles.pop("answer")
+        answer = self.layout.column("answer")
+        lists_answers = answer and isinstance(answer.first, list) and not holds_messages(answer.first)
+        if lists_answers and "target" not in self.roles["answer"]:
+            self.roles["answers"] = self.roles.pop("answer")
         if "answers" in self.roles:
             self._take("scores")
             self._take("ranks", unless=("scores",))

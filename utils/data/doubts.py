@@ -23,7 +23,8 @@ def require_whole_conversations(layout: Layout, file: str) -> None:
             raise UserError(
                 f"{file}: each row is a single message, as the column {column.name!r} says who wrote it. Join each "
                 'thread into one row, such as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", '
-                f'"content": "..."}}]}}. To take each row by itself instead, pass --ignore_columns {quote(column.name)}.'
+                '"content": "..."}]}. '
+                f"To take each row by itself instead, pass --ignore_columns {quote(column.name)}."
             )
 
 

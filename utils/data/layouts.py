@@ -153,8 +153,9 @@ class _Row:
             return Conversation([turn("user", "")] * alpaca)
         value = cell.value
         request = tidy(value) if isinstance(value, dict) else {}
-        if "messages" in request or "input" in request:  # the body of a request to one of OpenAI's APIs
-            value = request.get("messages") or request["input"]
+        messages = request.get("messages") or request.get("input")
+        if "messages" in request or holds_messages(messages):  # the body of a request to one of OpenAI's APIs
+            value = messages
             for role, key in (("tools", "tools"), ("system", "instructions")):
                 if key in request:
                     self.cells[role] = Cell(request[key], key)

@@ -147,7 +147,7 @@ def _messages(item: Any, name: str) -> list[Message]:
     if not holds_messages(item) or not isinstance(item, dict):
         raise FieldError(name, 'expected a message, such as {"role": "user", "content": "..."}.')
     fields = tidy(item)
-    if not _has_speaker(item):
+    if not _has_speaker(fields) and _ITEM_TYPE.fullmatch(str(fields.get("type"))):
         return _from_item(fields, name)
     speaker = fields.get("role") or fields.get("from")
     role = role_of(speaker)
@@ -186,9 +186,9 @@ def _has_speaker(item: dict[Any, Any]) -> bool:
 def _from_item(fields: dict[str, Any], name: str) -> list[Message]:
     """In the Responses API, a call, a result and a piece of reasoning are each an item that has a type and no role."""
     kind = fields["type"]
-    if kind == "function_call":
+    if kind in ("function_call", "tool_call"):
         return [turn("assistant", "") | {"tool_calls": [_call(fields, name)]}]
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "tool_call_output"):
         return [_result({"content": fields.get("output"), "id": fields.get("call_id")}, name)]
     if kind != "reasoning":
         raise UnusableError(f"a {kind}, which is no call of a function")

@@ -56,7 +56,9 @@ class Records:
         self.source, self.flags = source, flags
         surveys = [self._survey(part) for part in source.parts]
         self.layouts = [Casting(survey, flags).settle() for survey in surveys]
-        filled = [(part, it) for part, it, survey in zip(source.parts, self.layouts, surveys, strict=True) if survey.rows]
+        filled = [
+            (part, it) for part, it, survey in zip(source.parts, self.layouts, surveys, strict=True) if survey.rows
+        ]
         if not filled:
             raise UserError(f"{source.name} is empty: it holds no rows.")
         columns: dict[str, Column] = {}

@@ -51,7 +51,9 @@ class Column:
     def is_worked_beside(self, answer: "Column") -> bool:
         """Whether its texts are long enough to be the worked solutions to a column of bare answers."""
         bare = answer.mean_length
-        return bare <= BARE_ANSWER and self.mean_length > (bare if tidy_name(self.name) == "solution" else 2 * bare + 20)
+        return bare <= BARE_ANSWER and self.mean_length > (
+            bare if tidy_name(self.name) == "solution" else 2 * bare + 20
+        )
 
     @property
     def numbers(self) -> set[float] | None:

@@ -59,7 +59,9 @@ def _in_order_of(calls: list[dict[str, Any]], results: list[Message]) -> list[Me
     for key, labels in (("tool_call_id", ids), ("name", names)):
         remaining = []
         for result in unmatched:
-            fitting = [at for at, label in enumerate(labels) if label and label == result.get(key) and at not in answers]
+            fitting = [
+                at for at, label in enumerate(labels) if label and label == result.get(key) and at not in answers
+            ]
             if fitting:
                 answers[fitting[0]] = result
             else:

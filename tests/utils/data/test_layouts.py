@@ -269,7 +269,11 @@ def test_a_column_that_may_change_the_meaning_is_refused_with_a_flag_that_works(
 
 @pytest.mark.parametrize(
     "answers",
-    [{"response_A": "bad", "response_B": "good"}, {"response_1": "bad", "response_2": "good"}, {"responses": ["bad", "good"]}],
+    [
+        {"response_A": "bad", "response_B": "good"},
+        {"response_1": "bad", "response_2": "good"},
+        {"responses": ["bad", "good"]},
+    ],
 )
 @pytest.mark.parametrize("verdict", ["B>A", "B >> A", "A<B", "[[B>A]]", "[[B]]", "model_b > model_a", "B is better"])
 def test_a_winner_may_be_a_comparison(read, answers, verdict):
@@ -297,7 +301,8 @@ def test_a_winner_column_overrules_columns_that_would_reverse_the_pair(read):
 
 @pytest.mark.parametrize("use", ["prompts", "answers"])
 @pytest.mark.parametrize(
-    ("speaker", "asker", "content"), [("role", "prompter", "text"), ("role", "user", "content"), ("From", "human", "text")]
+    ("speaker", "asker", "content"),
+    [("role", "prompter", "text"), ("role", "user", "content"), ("From", "human", "text")],
 )
 def test_a_file_of_single_messages_stops_the_run(read, use, speaker, asker, content):
     rows = [{"parent_id": None, speaker: asker, content: "Q"}, {"parent_id": 1, speaker: "assistant", content: "good"}]

@@ -86,7 +86,11 @@ BY_ID = calling(call("Oslo", id="1"), call("Lima", id="2"))
                 ],
             ),
         ],
-        [calling(call("Oslo", "north"), call("Lima", "south")), result("warm", name="south"), result("cold", name="north")],
+        [
+            calling(call("Oslo", "north"), call("Lima", "south")),
+            result("warm", name="south"),
+            result("cold", name="north"),
+        ],
         [
             calling(call("Oslo", id="1"), call("Lima", id="1")),
             result("cold", tool_call_id="1"),
