@@ -10,15 +10,7 @@ from typing import Any, NamedTuple
 from tercet.utils.data.cells import as_list, as_number, as_text, decoded, tidy, tidy_name
 from tercet.utils.data.columns import NAMES, PLACEHOLDER, Layout
 from tercet.utils.data.conversation import Conversation, ExcludedError, FieldError, UnusableError
-from tercet.utils.data.messages import (
-    NOT_TEXT,
-    as_content,
-    as_messages,
-    as_tools,
-    as_transcript,
-    holds_messages,
-    is_conversation,
-)
+from tercet.utils.data.messages import NOT_TEXT, as_content, as_messages, as_tools, as_transcript, holds_messages
 from tercet.utils.data.pairs import alternatives
 from tercet.utils.data.rankings import first_index, ranked
 from tercet.utils.options.flags import TEMPLATE_INPUTS
@@ -87,7 +79,7 @@ class _Row:
             size = len(shared) - re.match(r"\S*\s*", shared[::-1]).end()  # type: ignore[union-attr]
             answers = [[turn("assistant", cell.value[size:])] for cell in cells]
             conversation = Conversation([turn("user", shared[:size])], answers)
-        conversation.ranks = [0] * len(better) + [1] * len(worse)
+        conversation.ranks = [0.0] * len(better) + [1.0] * len(worse)
         return conversation
 
     def _answer_and_rejected(self) -> Conversation:
@@ -95,14 +87,10 @@ class _Row:
         conversation, cell = self._one_answer(), self.cells["rejected"]
         chosen = next(iter(conversation.answers), [])
         worse = _as_answers(alternatives(None, cell.value, cell.name)[1], cell.name)
-        conversation.answers, conversation.ranks = [chosen, *worse], [0] + [1] * len(worse)
+        conversation.answers, conversation.ranks = [chosen, *worse], [0.0] + [1.0] * len(worse)
         if chosen and any(map(_opens_conversation, worse)):
             prompt = conversation.prompt
-            system = prompt[:1] if prompt and prompt[0]["role"] == "system" else []
-            wholes = [prompt + chosen]
-            for answer in worse:
-                opening = {"system": [], "user": system}.get(answer[0]["role"], prompt) if answer else prompt
-                wholes.append(opening + answer)
+            wholes = [prompt + chosen, *(_as_whole(answer, prompt) for answer in worse)]
             shared = self._with_answers(wholes, conversation.listed)
             conversation.prompt, conversation.answers = shared.prompt, shared.answers
         return conversation
@@ -159,7 +147,7 @@ class _Row:
             for role, key in (("tools", "tools"), ("system", "instructions")):
                 if key in request:
                     self.cells[role] = Cell(request[key], key)
-        elif isinstance(value, list) and value and all(map(is_conversation, value)):
+        elif isinstance(value, list) and value and all(isinstance(it, list) and holds_messages(it) for it in value):
             value = _joined_rounds(value, cell.name)
         elif isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
             value = " ".join(sentence.strip() for sentence in value)
@@ -263,10 +251,19 @@ def _opens_conversation(messages: list[Message]) -> bool:
     return bool(messages) and messages[0]["role"] in ("system", "user")
 
 
+def _as_whole(answer: list[Message], prompt: list[Message]) -> list[Message]:
+    """An answer with the conversation that leads to it. One that has its own may still lack the system prompt."""
+    if not _opens_conversation(answer):
+        return prompt + answer
+    lacks_system = answer[0]["role"] == "user" and bool(prompt) and prompt[0]["role"] == "system"
+    return prompt[:1] + answer if lacks_system else answer
+
+
 def _joined_rounds(rounds: list[list[Any]], name: str) -> list[Any]:
     """Function-calling benchmarks give a list of messages for each round, usually without the model's answers."""
-    if any(as_messages(messages, name)[-1]["role"] != "assistant" for messages in rounds[:-1]):
-        raise UnusableError("several rounds of questions, without the answers between them")
+    for messages in rounds[:-1]:
+        if [message["role"] for message in as_messages(messages, name)][-1:] != ["assistant"]:
+            raise UnusableError("several rounds of questions, without the answers between them")
     return [message for messages in rounds for message in messages]
 
 

@@ -99,7 +99,7 @@ def as_tools(value: Any, name: str) -> list[Any]:
         for each in tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]:
             if not isinstance(each.get("function"), dict):
                 renamed = {"parameters" if key == "input_schema" else key: it for key, it in each.items()}
-                if renamed.get("type") == "function":  # the Responses API writes the type beside the name
+                if tidy_name(str(renamed.get("type"))) == "function":  # the Responses API writes it beside the name
                     del renamed["type"]
                 each = {"type": "function", "function": renamed}
             tools.append(each)

@@ -12,7 +12,6 @@ from tercet.utils.data.survey import Column
 
 MAX_RANKED_ANSWERS = 64
 
-_POSITION = re.compile(r"\d+(\.0*)?")
 _COMPARISON = re.compile(r"(>+|<+|[=~≈]+)")
 _PRAISE = re.compile(r"_(is_)?(better|best|preferred|wins?)$")
 _SENTENCE = re.compile(r"_(than|over|beats|vs\.?|and|or)_")  # whose last word is not the winner
@@ -53,7 +52,8 @@ def first_index(column: Column, count: int, index_base: int | None) -> int | Non
     `index_base` decides where the values fit both ways.
     """
     numbers = column.numbers
-    if not numbers or not all(_POSITION.fullmatch(str(value).strip()) for value in column.values or ()):
+    has_words = any(str(value).strip().isalpha() for value in column.values or ())  # as true or yes, which count as 1
+    if not numbers or has_words or any(number % 1 for number in numbers):
         return None
     fitting = [start for start in (0, 1) if start <= min(numbers) and max(numbers) < start + count]
     if len(fitting) < 2:
@@ -141,6 +141,8 @@ def _ranks_by_comparison(verdict: str, names: list[str], count: int) -> list[flo
 
 def _named_by(said: str, names: list[str], count: int) -> list[bool]:
     """For each answer, whether a word such as "response_b", "model_b" or "b" stands for it."""
+    if said in names:
+        return [said == name for name in names]
     said = _PRAISE.sub("", said.strip("_[]()."))
     if _TIE.match(said) or _SENTENCE.search(said):
         return [False] * count

@@ -132,6 +132,7 @@ BROKEN = {
     "case.jsonl": (b'{"prompt": "a", "Prompt": "b"}', "line 1, field 'Prompt'"),
     "object.jsonl": (b'{"instruction": "a", "output": {"b": 1}}', "object.jsonl, line 1, field 'output'.*an object"),
     "role.json": (b'[{"messages": [{"role": "pirate", "content": "a"}]}]', r"row 1, field 'messages\[0\]'.*'pirate'"),
+    "nested.json": (b'[{"question": [[{"role": "pirate", "content": "a"}]]}]', "unknown role 'pirate'"),
     "lists.json": (b'[["a", "b"]]', "row 1: expected an object"),
     "ragged.csv": (b"prompt,completion\na,b\nc,d,e\n", "ragged.csv, line 3: 3 fields"),
     "quote.csv": (b'prompt,completion\na,"b\nc,d\n', "quote.csv, line 2"),

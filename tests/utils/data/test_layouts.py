@@ -221,7 +221,7 @@ def test_a_blank_cell_does_not_switch_the_layout(read, whole, blank):
 
 
 @pytest.mark.parametrize("index_base", [None, 0, 1])
-@pytest.mark.parametrize("answers", [("2", "1"), (1, 0)])
+@pytest.mark.parametrize("answers", [("2", "1"), (1, 0), ("2E+00", "1.0")])
 def test_positions_that_show_where_they_start(read, answers, index_base):
     rows = [{"question": "Q", "choices": ["bad", "good"], "answer": answer} for answer in answers]
     assert read(*rows, index_base=index_base)[0].answers == [[PICKED]]

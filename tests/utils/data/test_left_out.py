@@ -81,7 +81,7 @@ def test_the_flags_that_the_warning_names_work(dump, base, tmp_path, capsys):
     assert not is_in_prompt and "left out" not in log
 
 
-@pytest.mark.parametrize("command", ["generate", "evaluate"])
+@pytest.mark.parametrize("command", ["generate", pytest.param("evaluate", marks=pytest.mark.slow)])
 def test_commands_that_only_answer_warn_too(base, tmp_path, capsys, command):
     flags = {
         "generate": {"output_path": tmp_path / "out.jsonl", "max_new_tokens": 1},
