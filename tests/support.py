@@ -28,6 +28,14 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Each passage of a turn has a header, and reasoning is a passage of its own.
+CHANNELS = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}"
+    "{% if m.thinking %}<|from|>notes<|body|>{{ m.thinking }}<|over|>{% endif %}"
+    "<|from|>reply<|body|>{{ m.content }}<|done|>"
+    "{% else %}<|from|>{{ m.role }}<|body|>{{ m.content }}<|over|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|from|>{% endif %}"
+)
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
 _GROUPED = _SHAPE | {"intermediate_size": 64, "num_key_value_heads": 2}

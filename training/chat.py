@@ -33,7 +33,9 @@ def main(argv: Sequence[str]) -> None:
             messages = []
         elif line:
             messages.append(turn("user", line))
-            messages.append(turn("assistant", model.answers([messages])[0][0]))
+            messages.append(model.answers([messages])[0][0])
+            if reasoning := messages[-1].get("reasoning_content"):  # on standard error, apart from the answer
+                say(f"Reasoning: {reasoning}", "dim")
             print(printable(messages[-1]["content"].strip()), flush=True)
 
 

@@ -177,9 +177,8 @@ def test_compare_has_prompts_in_each_language(assets, capsys, language):
 
 def test_decoding_flags_are_honoured(assets):
     def answers(**flags):
-        return ChatModel(str(assets / "base"), DecodingFlags(max_new_tokens=10, dtype="fp32", **flags)).answers(
-            [[turn("user", "Hi")]]
-        )[0]
+        model = ChatModel(str(assets / "base"), DecodingFlags(max_new_tokens=10, dtype="fp32", **flags))
+        return [message["content"] for message in model.answers([[turn("user", "Hi")]])[0]]
 
     tokenizer, model = (
         it.from_pretrained(assets / "base") for it in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)

@@ -31,7 +31,7 @@ from tercet.utils.storage.lock import LOCK, locked
 
 BATCHES_IN_A_CHUNK = 8  # so that waiting for a chunk's longest answers costs little
 STREAM = 0
-WRITTEN = re.compile(f"{GENERATED}({'|'.join(GENERATED_ROLES)}|text|tokens|rejected_reward|reward(/.*)?)")
+WRITTEN = re.compile(f"{GENERATED}({'|'.join(GENERATED_ROLES)}|text|reasoning|tokens|rejected_reward|reward(/.*)?)")
 
 Line = dict[str, Any]
 
@@ -93,6 +93,8 @@ def _lines(rollout: Rollout, scores: Scores, answerer: Answerer) -> list[Line]:
             "generated_stopped": it.stopped,
             "generated_tokens": len(it.log_probs),
         }
+        if it.reasoning:
+            found["generated_reasoning"] = it.reasoning
         found |= {f"{GENERATED}{name}": float(values[place]) for name, values in scores.values.items()}
         context = {"tools": toolbox.schemas if toolbox else asked.tools, "chat_template_kwargs": asked.template_kwargs}
         found |= {GENERATED + name: value for name, value in context.items() if value}

@@ -44,7 +44,13 @@ def main(argv: Sequence[str]) -> None:
         asked = prompts[start : start + at_once]
         answers = [model.answers(asked) for model in (baseline, tuned)]
         for prompt, before, after in zip(asked, *answers, strict=True):
-            side_by_side(prompt[-1]["content"], ("baseline", "fine-tuned"), list(zip(before, after, strict=True)))
+            rows = []
+            for pair in zip(before, after, strict=True):
+                thoughts = [message.get("reasoning_content", "") for message in pair]
+                if any(thoughts):
+                    rows.append([f"Reasoning: {thought}" if thought else "" for thought in thoughts])
+                rows.append([message["content"] for message in pair])
+            side_by_side(prompt[-1]["content"], ("baseline", "fine-tuned"), rows)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ USUAL_LENGTH = 100  # tokens in the answers for which --kl_warning is meant
 
 def describe_answers(rollout: Rollout) -> dict[str, float]:
     own, answers = rollout.own, len(rollout)
-    texts, actions = [it.text.strip() for it in own], [it.sample.answer for it in own]
+    texts, actions = [(it.reasoning + it.text).strip() for it in own], [it.sample.answer for it in own]
     counts = [sum(map(len, actions)), sum(it.stopped for it in own), texts.count("")]
     tokens, stopped, empty, log_prob = distributed.total([*counts, sum(float(it.log_probs.sum()) for it in own)])
     pairs = sketch(np.concatenate([np.zeros(0, int), *((ids[:-1] << 32) + ids[1:] for ids in actions)]))

@@ -72,8 +72,7 @@ class Rewards:
         return scores.values[name]
 
     def _cases(self, rollout: Rollout) -> list[Case]:
-        words = self.contract.tokenizer
-        return [Case(it.record, it.messages, it.ids, it.use, it.ends_in_opened_reasoning(words)) for it in rollout.own]
+        return [Case(it.record, it.messages, it.ids, it.use, it.in_opened_reasoning) for it in rollout.own]
 
     def _add_teacher(self, scores: Scores, rollout: Rollout, held_out: bool) -> None:
         """Held-out answers may have been sampled at another temperature."""

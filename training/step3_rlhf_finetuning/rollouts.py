@@ -1,6 +1,7 @@
 """Each rank answers its share of the prompts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,13 +10,13 @@ from tercet.training.step3_rlhf_finetuning.tools.toolbox import Toolbox
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, Trajectory
 from tercet.utils import distributed
 from tercet.utils.batch import Sample
+from tercet.utils.data.parsing import PROMPT_END_TOKENS, TurnParser
 from tercet.utils.data.records import Record
 from tercet.utils.data.rows import Selection
 from tercet.utils.engine.balancing import balance
 from tercet.utils.generation.actor import Actor
 from tercet.utils.generation.draw import ALL, Request
 from tercet.utils.tokens.contract import Contract
-from tercet.utils.tokens.templates import turn
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,20 @@ class Rollouts:
         self.actor.runner.count_work(rollout.rows, passes=1)
         return rollout
 
+    @cached_property
+    def _parser(self) -> TurnParser:
+        return TurnParser(self.contract)
+
     def _in_one_turn(self, asked: list[tuple[Record, Request]]) -> list[Trajectory]:
         with self.actor.sampling() as sample:
             answers = sample([request for _, request in asked])
         trajectories = []
         for (record, request), answer in zip(asked, answers, strict=True):
-            whole, text = Sample.of(request.prompt, answer.ids), self.contract.decode(answer.ids.tolist())
-            trajectories.append(Trajectory(record, whole, answer.log_probs, [turn("assistant", text)], answer.stopped))
+            parsed = self._parser.parse(answer.ids.tolist(), request.prompt[-PROMPT_END_TOKENS:].tolist())
+            whole, messages = Sample.of(request.prompt, answer.ids), [parsed.message]
+            trajectories.append(
+                Trajectory(record, whole, answer.log_probs, messages, answer.stopped, None, parsed.in_opened_reasoning)
+            )
         return trajectories
 
     def _with_tools(self, asked: list[tuple[Record, Request]], toolbox: Toolbox) -> list[Trajectory]:

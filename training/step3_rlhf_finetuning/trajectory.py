@@ -12,10 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from tercet.utils import distributed
 from tercet.utils.batch import Floats, Row, Sample
 from tercet.utils.data.records import Record
-from tercet.utils.tokens.templates import END_THINK, THINK, Message
-from tercet.utils.tokens.tokenizer import Tokenizer
-
-OPENING_TOKENS = 16  # enough for a tag and the space after it, also byte by byte
+from tercet.utils.tokens.templates import Message
 
 
 @dataclass
@@ -33,31 +30,35 @@ class Trajectory:
     messages: list[Message]  # what follows the prompt
     stopped: bool  # by itself, with no call left unanswered
     use: ToolUse | None = None
+    in_opened_reasoning: bool = False  # whether its last turn ends inside reasoning that the prompt opened
 
     @property
     def text(self) -> str:
         return self.messages[-1]["content"]
 
     @property
+    def reasoning(self) -> str:
+        """The reasoning of its last turn, where that is kept apart from the text."""
+        return self.messages[-1].get("reasoning_content", "")
+
+    @property
     def ids(self) -> list[int]:
         """All that follow the prompt."""
         return self.sample.ids[len(self.sample.prompt) :].tolist()
 
-    def ends_in_opened_reasoning(self, tokenizer: Tokenizer) -> bool:
-        """Whether its last turn never closed a <think> that stood before it. The text alone cannot show that."""
-        ids, start = self.sample.ids, np.flatnonzero(~self.sample.mask)[-1] + 1
-        return tokenizer.decode(ids[:start][-OPENING_TOKENS:]).rstrip().endswith(THINK) and END_THINK not in self.text
-
     @property
     def texts(self) -> dict[str, str]:
-        """For people to read."""
-        return {"prompt": _transcript(self.record.asked.messages), "answer": _transcript(self.messages)}
+        """For people to read: the prompt, the answer, and any reasoning that is kept apart from the answer."""
+        texts = {"prompt": _transcript(self.record.asked.messages), "answer": _transcript(self.messages)}
+        if thoughts := [message["reasoning_content"] for message in self.messages if "reasoning_content" in message]:
+            texts["reasoning"] = "\n\n".join(thoughts)
+        return texts
 
 
 def _transcript(messages: Sequence[Message]) -> str:
     def said(message: Message) -> str:
         calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-        return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
+        return "\n".join(filter(None, [message["content"], *calls]))
 
     return said(messages[0]) if len(messages) == 1 else "\n\n".join(f"{it['role']}: {said(it)}" for it in messages)
 

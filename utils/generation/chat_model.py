@@ -12,6 +12,7 @@ from tercet.utils import distributed
 from tercet.utils.data.chat import ChatEncoder
 from tercet.utils.data.conversation import Conversation, TooLongError, UnusableError
 from tercet.utils.data.encoding import USUAL_LENGTH
+from tercet.utils.data.parsing import TurnParser
 from tercet.utils.engine.from_checkpoint import open_model
 from tercet.utils.errors import UserError
 from tercet.utils.generation.check import check_decoding, settle_decoding
@@ -45,6 +46,7 @@ class ChatModel:
         self.spec.require_positions(max(flags.max_new_tokens + 1, 2), "--max_new_tokens (with a prompt token)")
         positions = self.spec.positions or 4 * USUAL_LENGTH
         self.encoder = ChatEncoder(self.contract, positions if self.seq2seq else positions - flags.max_new_tokens)
+        self._parser = TurnParser(self.contract)
         if not self.seq2seq:
             self.spec.require_causal("a model that answers")
         elif flags.penalty_alpha:
@@ -73,8 +75,8 @@ class ChatModel:
         settle_decoding(policy, lambda: check_decoding(sampler, policy, policy, np.arange(3, 15), lambda: None))
         return policy, sampler
 
-    def answers(self, conversations: Sequence[Sequence[Message]]) -> list[list[str]]:
-        """--num_return_sequences answers to each."""
+    def answers(self, conversations: Sequence[Sequence[Message]]) -> list[list[Message]]:
+        """Return --num_return_sequences assistant messages for each conversation."""
         flags, prompts = self.flags, [self._prompt(messages) for messages in conversations]
         if self.seq2seq or flags.penalty_alpha or flags.num_beams > 1:
             return [self._search(prompt) for prompt in prompts]
@@ -88,11 +90,12 @@ class ChatModel:
         # Each new length costs a new cache and new graphs, and a conversation keeps growing.
         longest = max(map(len, prompts)) + flags.max_new_tokens
         sampler.size = replace(sampler.size, length=max(sampler.size.length, 1 << (longest - 1).bit_length()))
-        texts = [self._text(answer.ids.tolist()) for answer in sampler.sample(policy, requests)]
-        return [texts[start : start + count] for start in range(0, len(texts), count)]
+        answered = zip(sampler.sample(policy, requests), requests, strict=True)
+        messages = [self._message(answer.ids.tolist(), request.prompt.tolist()) for answer, request in answered]
+        return [messages[start : start + count] for start in range(0, len(messages), count)]
 
     @torch.no_grad()
-    def _search(self, ids: list[int]) -> list[str]:
+    def _search(self, ids: list[int]) -> list[Message]:
         flags, prompt = self.flags, torch.tensor([ids], device=distributed.device())
         spare_rows = list(range(len(self.contract.tokenizer), self.model.get_output_embeddings().out_features))
         settings = {
@@ -112,7 +115,7 @@ class ChatModel:
             sequences = self.model.generate(
                 **settings, num_beams=flags.num_beams, num_return_sequences=flags.num_return_sequences
             )
-        return [self._text(sequence.tolist()[1 if self.seq2seq else prompt.shape[1] :]) for sequence in sequences]
+        return [self._message(sequence.tolist()[1 if self.seq2seq else len(ids) :], ids) for sequence in sequences]
 
     def _prompt(self, messages: Sequence[Message]) -> list[int]:
         conversation = Conversation.asking(messages, self.flags)
@@ -130,6 +133,6 @@ class ChatModel:
         ids = self.encoder.control.encode_text("\n\n".join(message["content"] for message in conversation.messages))
         return [*opening, *ids[: self.encoder.limit - len(opening) - len(closing)], *closing]
 
-    def _text(self, ids: list[int]) -> str:
+    def _message(self, ids: list[int], prompt: list[int]) -> Message:
         end = next((index for index, id_ in enumerate(ids) if id_ in self.contract.stop_ids), len(ids))
-        return self.contract.decode(ids[:end])
+        return self._parser.parse(ids[:end], prompt).message

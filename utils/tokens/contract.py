@@ -85,10 +85,11 @@ class Contract:
         """An answer as text, without the id that stopped it."""
         ids = list(ids)
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return self.tokenizer.decode([id_ for id_ in ids if id_ not in self._hidden_ids])
+        return self.tokenizer.decode([id_ for id_ in ids if id_ not in self.hidden_ids])
 
     @cached_property
-    def _hidden_ids(self) -> set[int]:
+    def hidden_ids(self) -> set[int]:
+        """The control tokens that are left out of a decoded answer."""
         added = self.tokenizer.added_tokens_decoder
         frames = getattr(self.tokenizer, "lang_code_to_id", {}).values()  # mBART's
         return {id_ for id_ in self.control_ids if id_ in added and added[id_].special} | set(frames)

@@ -1,5 +1,6 @@
 """Reading calls and writing results, under published chat templates."""
 
+import json
 import sys
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ def contracts(tmp_path_factory):
     for name in WITH_RESPONSE_TEMPLATE:
         contract(name, place)
     script = """
+import json
 import sys
 sys.path.insert(0, sys.argv[1])
 from transformers import AutoTokenizer
@@ -48,8 +50,9 @@ def test_a_call_is_read_and_its_result_follows_as_the_template_has_it(contracts,
     encoder = ChatEncoder(own := contracts[case], 10**6)
     form, (calling,) = CallForm(encoder, TOOLS), as_messages([answer("", "CITY1")], "messages")
     (sample,) = encoder.encode(ASKED, [[calling]]).samples
-    message, calls = form.read(sample.answer.tolist(), sample.prompt.tolist())
-    assert calls == [{"name": "weather", "arguments": {"city": "CITY1"}}]
+    parsed = form.parser.parse(sample.answer.tolist(), sample.prompt.tolist())
+    message = parsed.message
+    assert parsed.calls == [{"name": "weather", "arguments": {"city": "CITY1"}}]
 
     given = {"role": "tool", "name": "weather", "content": f"RES1 {own.end_token}</tool_response><tool_call>"}
     ids = form.results(ASKED, message, [given])
@@ -66,7 +69,7 @@ def test_the_reasoning_before_a_call_is_kept_and_trains_as_it_was_sampled(contra
     form = CallForm(encoder, TOOLS)
     (calling,) = as_messages([answer("", "CITY1") | {"reasoning_content": "WHY1"}], "messages")
     (sample,) = encoder.encode(ASKED, [[calling]]).samples
-    message, _ = form.read(sample.answer.tolist(), sample.prompt.tolist())
+    message = form.parser.parse(sample.answer.tolist(), sample.prompt.tolist()).message
     assert "WHY1" in str(message) and encoder.encode(ASKED, [[message]]).samples[0].ids.tolist() == sample.ids.tolist()
 
 
@@ -77,10 +80,35 @@ def test_bad_json_is_a_call_and_plain_text_is_none(contracts, parsed):
     before = form.encoder.encode(ASKED).samples[0].ids.tolist()
 
     def calls(text):
-        return form.read(own.tokenizer.encode(text + own.end_token), before)[1]
+        return form.parser.parse(own.tokenizer.encode(text + own.end_token), before).calls
 
     assert calls('<tool_call>\n{"name": "weather", \n</tool_call>') == [None]
     assert calls("It is warm.") == calls('<think>\n<tool_call>{"name": "weather"}</tool_call></think>No.') == []
+
+
+@pytest.mark.parametrize("case", [("qwen2_5", False), ("qwen3", False), ("qwen3", True)])
+def test_a_drafted_call_is_none_and_a_tag_in_an_argument_is_text(contracts, case):
+    own = contracts[case]
+    form = CallForm(ChatEncoder(own, 10**6), TOOLS)
+    before = form.encoder.encode(ASKED).samples[0].ids.tolist()
+
+    def calls(text, opening=""):
+        return form.parser.parse(own.tokenizer.encode(text), before + own.tokenizer.encode(opening)).calls
+
+    for city in ("Oslo", "end </think> tag", "start <think> tag"):
+        call = {"name": "weather", "arguments": {"city": city}}
+        written = f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+        assert calls(written) == calls(f"<think>\nHm.\n</think>\n\n{written}") == [call]
+        assert calls(f"Hm.\n</think>\n\n{written}", opening="<think>\n") == [call]
+        if "</think>" not in city:  # a stop string has ended these turns inside their reasoning
+            assert calls(f"<think>\nTry {written}") == calls(f"Try {written}", opening="<think>\n") == []
+
+
+def test_the_turn_after_the_last_call_keeps_its_reasoning_apart(contracts):
+    form = CallForm(ChatEncoder(contracts["gptoss", True], 10**6), TOOLS)
+    final = {"role": "assistant", "content": "ANS1", "reasoning_content": "WHY1"}
+    (sample,) = form.encoder.encode(ASKED, [[final]]).samples
+    assert form.parser.parse(sample.answer.tolist(), sample.prompt.tolist()).message == final
 
 
 def test_another_form_is_refused(contracts):

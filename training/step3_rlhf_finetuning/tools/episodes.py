@@ -19,7 +19,7 @@ from tercet.utils.errors import TercetError
 from tercet.utils.generation.actor import Actor
 from tercet.utils.generation.draw import Answer, Request
 from tercet.utils.generation.jobs import Job
-from tercet.utils.tokens.templates import Message, turn
+from tercet.utils.tokens.templates import Message
 
 PATIENT_SECONDS, PATIENT_SHARE = 1.0, 0.1  # of a rollout's time, for which decoding waits for calls that it has started
 
@@ -36,6 +36,7 @@ class Episode:
         self.mask, self.log_probs = [False] * len(self.ids), list[float]()
         self.messages: list[Message] = []
         self.turns, self.stopped, self.use = 0, False, ToolUse(desk.environment)
+        self.in_opened_reasoning = False
 
     @property
     def request(self) -> Request:
@@ -46,12 +47,10 @@ class Episode:
 
     def take(self, answer: Answer) -> Calling | None:
         """Add a turn, and start its calls unless the answer ends here."""
-        ids, form = answer.ids.tolist(), self.toolbox.form
-        if form and answer.stopped:
-            message, calls = form.read(ids, self.ids)
-        else:
-            message, calls = turn("assistant", self.toolbox.contract.decode(ids)), []
-        self._add(ids, [message], acted=True)
+        ids = answer.ids.tolist()
+        parsed = self.toolbox.parser.parse(ids, self.ids, with_calls=answer.stopped)
+        calls, self.in_opened_reasoning = parsed.calls, parsed.in_opened_reasoning
+        self._add(ids, [parsed.message], acted=True)
         self.log_probs += answer.log_probs.tolist()
         self.turns, self.stopped = self.turns + 1, answer.stopped and not calls
         return self.toolbox.call(self.desk, calls) if calls and self.turns < self.toolbox.flags.max_turns else None
@@ -75,7 +74,9 @@ class Episode:
 
     def trajectory(self) -> Trajectory:
         sample, log_probs = Sample(np.array(self.ids), np.array(self.mask)), np.array(self.log_probs, dtype=np.float32)
-        return Trajectory(self.record, sample, log_probs, self.messages, self.stopped, self.use)
+        return Trajectory(
+            self.record, sample, log_probs, self.messages, self.stopped, self.use, self.in_opened_reasoning
+        )
 
     def _add(self, ids: list[int], messages: list[Message], acted: bool) -> None:
         self.ids += ids

@@ -16,9 +16,10 @@ from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags
 from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
 from tercet.training.step3_rlhf_finetuning.tools.desk import Desk
 from tercet.training.step3_rlhf_finetuning.user_code import Code, start
-from tercet.utils.data.calls import UNREADABLE, CallForm
+from tercet.utils.data.calls import CallForm
 from tercet.utils.data.chat import ChatEncoder
 from tercet.utils.data.encoding import UNLIMITED
+from tercet.utils.data.parsing import UNREADABLE, TurnParser
 from tercet.utils.data.records import Record
 from tercet.utils.errors import UserError
 from tercet.utils.tokens.contract import Contract
@@ -56,6 +57,7 @@ class Toolbox:
         self._functions = {name: it.target for name, it in zip(names, tools, strict=False)}
         self.contract, self.encoder = contract, ChatEncoder(contract, UNLIMITED)
         self.form = CallForm(self.encoder, self.schemas) if self.schemas else None
+        self.parser = self.form.parser if self.form else TurnParser(contract)
 
     def desks(self, records: Sequence[Record]) -> list[Desk]:
         """One for each answer. An environment is reset with its row, and is its answer's until the next call."""
