@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from tercet.training.inference.flags import InferenceFlags
+from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
@@ -58,6 +59,7 @@ class Answerer:
         for tally in splits.tallies:
             for warning in tally.warnings:
                 warn(warning)
+        self.scorers.settle(RowForm.of(splits, flags))
         self.scorers.try_on(self.prompts.records([0])[0])
 
     @property

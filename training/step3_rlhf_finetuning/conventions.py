@@ -7,13 +7,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from transformers import TrainerState
 
+from tercet.training.step3_rlhf_finetuning.references import reference
 from tercet.training.step3_rlhf_finetuning.trajectory import ToolUse
-from tercet.utils.data.layouts import as_dialogue
 from tercet.utils.data.records import Record
+from tercet.utils.data.rows import column
+from tercet.utils.data.splits import Splits
+from tercet.utils.options.flags import DataFlags
 from tercet.utils.tokens.templates import Message
 
 
@@ -30,6 +33,20 @@ class Case(NamedTuple):
         return f"{self.record.place} (answer {self.messages[-1]['content'][:80]!r})"
 
 
+@dataclass(frozen=True)
+class RowForm:
+    """How a run presents its rows to reward functions. It is settled once, so every call gets the same form."""
+
+    as_messages: bool = False  # whether any row of the data has messages; otherwise prompts and answers are strings
+    flags: DataFlags | None = None  # they may name the column of the right answer, or hide one
+
+    @classmethod
+    def of(cls, splits: Splits, flags: DataFlags) -> Self:
+        """Every row of the sources counts, so neither the split nor a model's length limit changes the form."""
+        tables = (splits.train.table, splits.held_out.table)
+        return cls(any(column(table, "has_messages").any() for table in tables), flags)
+
+
 @dataclass
 class Returned:
     """What a function gave and logged for some answers."""
@@ -39,7 +56,9 @@ class Returned:
     extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
-def call(function: Callable[..., Any], cases: Sequence[Case], progress: TrainerState, returned: Returned) -> Any:
+def call(
+    function: Callable[..., Any], cases: Sequence[Case], form: RowForm, progress: TrainerState, returned: Returned
+) -> Any:
     """The scores, or something to await for them. The function gets copies, whatever it does to them."""
     cases = [it._replace(record=copy.deepcopy(it.record), messages=copy.deepcopy(it.messages)) for it in cases]
     parameters = inspect.signature(function).parameters
@@ -49,8 +68,8 @@ def call(function: Callable[..., Any], cases: Sequence[Case], progress: TrainerS
         return function(**{name: it for name, it in arguments.items() if takes_all or name in parameters})
 
     if "solution_str" not in parameters:
-        return called(_batch(parameters, cases, progress, returned))
-    results = [called(_row(case)) for case in cases]
+        return called(_batch(parameters, cases, form, progress, returned))
+    results = [called(_row(case, form)) for case in cases]
 
     async def awaited() -> list[Any]:
         return [_score(result, returned) for result in await asyncio.gather(*results)]
@@ -59,29 +78,31 @@ def call(function: Callable[..., Any], cases: Sequence[Case], progress: TrainerS
 
 
 def _batch(
-    parameters: Mapping[str, inspect.Parameter], cases: Sequence[Case], progress: TrainerState, returned: Returned
+    parameters: Mapping[str, inspect.Parameter],
+    cases: Sequence[Case],
+    form: RowForm,
+    progress: TrainerState,
+    returned: Returned,
 ) -> dict[str, Any]:
     records = [case.record for case in cases]
     names = {name: None for record in records for name in record.columns}
     arguments: dict[str, Any] = {name: [record.columns.get(name) for record in records] for name in names}
-    if "solution" in parameters and "solution" not in names:
-        arguments["solution"] = [None if (it := reference(record)) is None else str(it) for record in records]
+    for name in ("solution", "ground_truth"):
+        if name in parameters and name not in names:
+            references = (reference(record, form.flags) for record in records)
+            arguments[name] = [None if it is None else str(it) for it in references]
     if "in_opened_reasoning" in parameters:
         arguments["in_opened_reasoning"] = [case.in_opened_reasoning for case in cases]
     # Prompts and completions are messages where the data has messages, there are tools, or the function says so.
     annotation = str(parameters["completions"].annotation).lower() if "completions" in parameters else ""
     typed = "dict" in annotation and not re.search(r"\[str[\] ]|union", annotation)
-    listed = [
-        typed or it.use or it.record.conversation.listed or len(it.record.conversation.prompt) > 1 for it in cases
-    ]
+    as_messages = typed or form.as_messages or any(case.use for case in cases)
     prompts = [record.conversation.open_prompt for record in records]
     if environments := [case.use.environment for case in cases if case.use and case.use.environment is not None]:
         arguments["environments"] = environments
     return arguments | {
-        "prompts": [it if chat else it[0]["content"] for it, chat in zip(prompts, listed, strict=True)],
-        "completions": [
-            it.messages if chat else it.messages[0]["content"] for it, chat in zip(cases, listed, strict=True)
-        ],
+        "prompts": prompts if as_messages else [prompt[-1]["content"] for prompt in prompts],
+        "completions": [case.messages if as_messages else case.messages[0]["content"] for case in cases],
         "completion_ids": [list(case.ids) for case in cases],
         "trainer_state": copy.copy(progress),
         "log_metric": lambda name, value: returned.metrics[str(name)].append(float(value)),
@@ -89,10 +110,10 @@ def _batch(
     }
 
 
-def _row(case: Case) -> dict[str, Any]:
+def _row(case: Case, form: RowForm) -> dict[str, Any]:
     columns, text = case.record.columns, "\n".join(message["content"] for message in case.messages)
     given = {"data_source": columns.get("data_source"), "extra_info": columns.get("extra_info") or {}}
-    return given | {"solution_str": text, "ground_truth": reference(case.record)}
+    return given | {"solution_str": text, "ground_truth": reference(case.record, form.flags)}
 
 
 def _score(result: Any, returned: Returned) -> Any:
@@ -103,11 +124,3 @@ def _score(result: Any, returned: Returned) -> Any:
         if name != "score" and isinstance(value, int | float):
             returned.metrics[str(name)].append(float(value))
     return result["score"]
-
-
-def reference(record: Record) -> Any:
-    """A row's right answer: under verl's names, or else the answer that step 1 would train on."""
-    for place in (record.columns.get("reward_model"), record.columns):
-        if isinstance(place, dict) and place.get("ground_truth") is not None:
-            return place["ground_truth"]
-    return next((answer[-1]["content"] for answer in as_dialogue(record.conversation).answers if answer), None)

@@ -5,13 +5,13 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import TrainerState
 
 from tercet.training.step3_rlhf_finetuning import conventions, user_code
-from tercet.training.step3_rlhf_finetuning.conventions import Case, Returned
+from tercet.training.step3_rlhf_finetuning.conventions import Case, Returned, RowForm
 from tercet.training.step3_rlhf_finetuning.time_limit import time_limit
 from tercet.utils.errors import UserError
 
@@ -23,6 +23,7 @@ class RewardFunction:
     entry: str
     function: Callable[..., Any]
     timeout: float
+    form: RowForm = field(default_factory=RowForm)
 
     def try_on(self, case: Case) -> None:
         self.start([case], TrainerState(max_steps=1, epoch=0.0))()
@@ -49,7 +50,7 @@ class RewardFunction:
                 raise UserError(f"{self.entry} failed on {self._culprit(cases, progress)}: {error!r}") from error
 
     def _call(self, cases: Sequence[Case], progress: TrainerState, returned: Returned) -> Callable[[], Any]:
-        result = conventions.call(self.function, cases, progress, returned)
+        result = conventions.call(self.function, cases, self.form, progress, returned)
         if inspect.isawaitable(result):
             return user_code.start(result).result
         return lambda: list(result) if inspect.isgenerator(result) else result

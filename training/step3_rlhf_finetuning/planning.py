@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
@@ -52,6 +53,7 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     load = partial(load_splits, flags, contract)
     splits, prompt_tokens, answer_tokens = load_prompts(load, specs, limits, scorers.toolbox)
     flags, length = replace(flags, max_answer_seq_len=answer_tokens), prompt_tokens + answer_tokens
+    scorers.settle(RowForm.of(splits, flags))
     scorers.try_on(splits.train.records([0])[0])
     decisive = scorers.identity
     if pretraining := _pretraining(flags, contract, length):

@@ -1,10 +1,12 @@
 """The rewards that the flags name, checked before any weights load."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags
-from tercet.training.step3_rlhf_finetuning.conventions import Case, reference
+from tercet.training.step3_rlhf_finetuning.conventions import Case, RowForm
 from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
+from tercet.training.step3_rlhf_finetuning.references import reference
 from tercet.training.step3_rlhf_finetuning.tools.toolbox import Toolbox
 from tercet.training.step3_rlhf_finetuning.trajectory import ToolUse
 from tercet.training.step3_rlhf_finetuning.user_code import Code
@@ -76,6 +78,12 @@ class Scorers:
     def require_reward(self) -> None:
         if not self.weights:
             raise UserError("No reward. Give --reward_model_name_or_path or --reward_function.")
+
+    def settle(self, form: RowForm) -> None:
+        """Give every function the form in which it gets this run's rows. Call this before any function runs."""
+        for name, scorer in self.by_name.items():
+            if isinstance(scorer, RewardFunction):
+                self.by_name[name] = replace(scorer, form=form)
 
     def try_on(self, record: Record) -> None:
         """Run all users' code but the tools once."""

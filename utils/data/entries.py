@@ -12,6 +12,7 @@ from tercet.utils.batch import token_count
 from tercet.utils.data.conversation import Conversation, TooLongError, UnusableError
 from tercet.utils.data.encoding import EncodedRow, RowEncoder
 from tercet.utils.data.records import Record
+from tercet.utils.data.shapes import has_messages
 
 TOPIC_DEPTH = 6
 
@@ -31,6 +32,7 @@ FEATURES = Features(
         "first": Value("bool"),  # the first entry of its row in the file
         "status": Value("string"),  # JSON: [outcome, reason or notes...]
         "place": Value("string"),
+        "has_messages": Value("bool"),  # only for prompts: whether reward functions cannot get this one as a string
         "record": Value("string"),  # only for prompts, whose rewards may need it
     }
 )
@@ -52,6 +54,7 @@ def entries(text: str, encoder: RowEncoder) -> Iterator[Entry]:
         "prompt": _short_hash(json.dumps(record.conversation.prompt).encode()),
         "status": json.dumps(status),
         "place": record.place,
+        "has_messages": keeps_record and has_messages(record),
         "record": "" if not keeps_record else replace(record, seen=found.seen).to_json() if found.seen else text,
     }
     for index, row in enumerate(found.rows):
