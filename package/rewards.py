@@ -1,52 +1,73 @@
 """Rewards that come with Tercet, as in `--reward_function tercet.rewards:math_answer`."""
 
 import re
-from decimal import Decimal
+from importlib.util import find_spec
 from itertools import repeat
 from typing import Any
 
+from tercet.math_results import as_words, gives, is_result, stated_result
 from tercet.utils.errors import UserError
 
 Turns = list[dict[str, Any]]
 
-_THOUGHT_THEN_ANSWER = re.compile(
-    r"\s*(<think>)?(?!\s*</think>)((?!</?think>).)*</think>\s*(?=\S)((?!</?think>).)*", re.DOTALL
-)
-_MARKED = re.compile(r"(?s:.*)####(?=[^a-zA-Z\n]*\d[^\n]*\s*\Z)")  # all up to a result on the last line, as in GSM8K
-_EXPONENT = r"[eE]([-+]\d\d|\d)\d?"  # 2e-1 is left to be Euler's number, twice, less 1
-_NUMBER = re.compile(rf"[€£¥]? ?(-?(\d{{1,3}}( \d{{3}})+|\d*)(\.\d+)?(?<=\d)({_EXPONENT})?) ?[€£¥]?")
+_THINK, _END_THINK = "<think>", "</think>"
+_LISTED_CHOICE = re.compile(r"^\(?([A-Z])[.):] ?(.+)$", re.MULTILINE)
+_NAMED_CHOICE = re.compile(r"\(?([A-Z])(?:[.):]|$)")
+_FURTHER_CHOICE = re.compile(r"\b(?:or|and) \(?[A-Z]\b| \(?[A-Z][.)] ")
 
 
 def math_answer(
-    completions: list[Turns], solution: list[object], in_opened_reasoning: list[bool] | None = None
+    completions: list[Turns],
+    solution: list[object],
+    in_opened_reasoning: list[bool] | None = None,
+    ground_truth: list[object] | None = None,
+    prompts: list[Turns] | None = None,
 ) -> list[float | None]:
-    """1 if what follows any reasoning gives the same result as the row's solution, and None if that has no result."""
-    try:
-        import math_verify
-    except ImportError as error:
-        raise UserError("math_answer needs math-verify: pip install 'tercet[math]'") from error
+    """1 if what follows any reasoning gives the same result as the row's reference, and None if that has no result.
 
-    def marked(turns: Turns, worked: object, unfinished: bool) -> float | None:
-        stated = _in_plain_digits(_result("" if worked is None else str(worked)))
-        is_bare = "$" not in stated and "\\boxed" not in stated and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", stated)
-        if not stated or not (expected := math_verify.parse(f"${stated}$" if is_bare else stated)):
+    The reference is `ground_truth`, or without it `solution`. The prompts tell which letter stands for which choice.
+    """
+    if find_spec("math_verify") is None:
+        raise UserError("math_answer needs math-verify: pip install 'tercet[math]'")
+
+    def marked(turns: Turns, worked: object, final: object, unfinished: bool, prompt: Turns) -> float | None:
+        reference = worked if final is None else final
+        expected = "" if reference is None else stated_result(str(reference))
+        if not is_result(expected):
             return None
-        text = _result(turns[-1]["content"].rpartition("</think>")[2])
-        return float(not unfinished and "<think>" not in text and math_verify.verify(expected, math_verify.parse(text)))
+        answer = turns[-1]["content"].rpartition(_END_THINK)[2]
+        if unfinished or _THINK in answer:
+            return 0.0
+        return float(_is_right(answer, expected, prompt[-1]["content"] if prompt else ""))
 
-    return list(map(marked, completions, solution, in_opened_reasoning or repeat(False)))
+    optional = (ground_truth or repeat(None), in_opened_reasoning or repeat(False), prompts or repeat([]))
+    return list(map(marked, completions, solution, *optional))
 
 
 def think_format(completions: list[Turns]) -> list[float]:
-    """1 for one passage of reasoning in <think> tags, and then an answer. The template may have opened the tag."""
-    return [float(bool(_THOUGHT_THEN_ANSWER.fullmatch(turns[-1]["content"]))) for turns in completions]
+    """1 for one passage of reasoning and then an answer. The passage is in <think> tags or the template's channel."""
+    return [float(_reasons_and_then_answers(turns[-1])) for turns in completions]
 
 
-def _result(text: str) -> str:
-    return text[marked.end() if (marked := _MARKED.match(text)) else 0 :].strip()
+def _reasons_and_then_answers(message: dict[str, Any]) -> bool:
+    if message.get("reasoning_content"):
+        reasoning, answer = message["reasoning_content"], message["content"]
+    else:  # the template may have opened the tag
+        reasoning, _, answer = message["content"].lstrip().removeprefix(_THINK).partition(_END_THINK)
+    return all(part.strip() and _THINK not in part and _END_THINK not in part for part in (reasoning, answer))
 
 
-def _in_plain_digits(text: str) -> str:
-    """A number as Python or a spreadsheet writes it. As LaTeX, 1e-07 would be e less 7, and 1 200 a sum."""
-    number = _NUMBER.fullmatch(re.sub(r"\s", " ", text))
-    return format(Decimal(number[1].replace(" ", "")), "f") if number else text
+def _is_right(answer: str, expected: str, question: str) -> bool:
+    """Where the question lists choices, an answer may give the right one by its letter or by its text."""
+    choices = dict(_LISTED_CHOICE.findall(question))
+    said, wanted = as_words(stated_result(answer)), as_words(expected)
+    named = _NAMED_CHOICE.match(said)
+    letter = named[1] if named and not _FURTHER_CHOICE.search(said) else None
+    if re.fullmatch(r"\(?[A-Z]\)?", wanted):
+        wanted = wanted.strip("()")
+        if letter:
+            return letter == wanted
+        return gives(answer, expected) or (wanted in choices and gives(answer, choices[wanted]))
+    if letter in choices and len(choices) > 1:
+        return gives(rf"\boxed{{{choices[letter]}}}", expected)
+    return gives(answer, expected)

@@ -1,0 +1,1 @@
+../../package/math_results.py

@@ -1,0 +1,71 @@
+"""The rewards that come with Tercet."""
+
+import time
+
+import pytest
+
+from tercet.rewards import math_answer, think_format
+
+COLUMN = r"\begin{pmatrix} 3 \\ 7 \end{pmatrix}"
+
+
+def mark(answer, reference):
+    return math_answer([[{"content": answer}]], [reference])[0]
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (COLUMN, [COLUMN, r"\begin{bmatrix}3\\7\end{bmatrix}"], ["7"]),
+        ("4 and 9", ["4, 9", "9, 4", r"4}$ and $\boxed{9"], ["9"]),
+        ("$4$ or $100$", ["100, 4"], ["100", "4100"]),
+        ("5abc", ["5abc", "5cab"], ["5"]),
+        (r"\$12.50", ["12.50", r"\$12.5"], ["12"]),
+        (r"\text{odd}", [r"\text{odd}", "Odd"], [r"\text{even}"]),
+        ("Friday", [r"\text{Friday}"], ["Monday"]),
+        ("ABC", ["ABC"], ["ACB"]),
+        ("2.5e-8", [r"2.5 \times 10^{-8}"], ["0", r"3 \times 10^{-8}", "2.5"]),
+        ("6 (kg)", ["6", r"6 \text{ kg}"], ["7"]),
+        ("18 eggs", ["18"], ["8"]),
+        (r"2\sqrt{3} \text{ units}", [r"2\sqrt{3}"], ["2"]),
+        ("1.5 million", ["1500000", r"1.5 \text{ million}"], ["1.5"]),
+        ("2 pi", [r"2\pi"], ["2"]),
+        ("infinity", [r"\infty"], ["0"]),
+        ("After 2 steps, the answer is\n$$\n5\n$$\nas 1 can see.", ["5"], ["2", "1"]),
+        ("March 3", [r"\text{March 3}"], ["3"]),
+        ("9", ["x = 9"], [r"4}$ or $\boxed{9"]),
+        ("Since 7 is too small, the answer is 8. It fits.", ["8"], ["7"]),
+        (r"The ratio is $\frac{1}{2}$.", ["0.5"], ["2"]),
+    ],
+)
+def test_a_reference_is_one_whole_result(reference, right, wrong):
+    marks = {boxed: mark(rf"So we get $\boxed{{{boxed}}}$.", reference) for boxed in right + wrong}
+    assert marks == {boxed: float(boxed in right) for boxed in marks}
+
+
+@pytest.mark.parametrize(
+    "reference", ["It is eight, because $7^2 = 49$.", "Take 7, and then add 1", "Since $7^2 = 49$, $n = 8$", " "]
+)
+def test_a_worked_solution_that_marks_no_result_is_no_reference(reference):
+    assert mark(r"\boxed{49}", reference) is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [("It is Friday.", "Friday"), ("**Answer:** B", "B"), ("About 2.5e-8 of it.", "2.5e-8"), ("4 and 9", "4 and 9")],
+)
+def test_a_result_needs_no_box(answer, reference):
+    assert mark(answer, reference) == 1
+
+
+def test_reasoning_in_a_channel_has_the_format():
+    messages = [{"content": content, "reasoning_content": "Hm."} for content in ("Yes.", "", "<think>a</think>b")]
+    assert think_format([[message] for message in messages]) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("piece", ["\n", "#### 1 ", "1 ", "\\boxed{", "answer ", "is ", "<think>", "$", "a"])
+def test_a_long_degenerate_answer_takes_little_time(piece):
+    mark("1", "1.0")  # the first call imports math-verify
+    text, started = piece * 20_000 + "\nNo more.", time.process_time()
+    assert mark(text, "7") == 0 and think_format([[{"content": text}]]) == [0]
+    assert time.process_time() - started < 2
