@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -52,7 +53,49 @@ def initialize(network: Network, config: dict[str, Any], optimizer: Any = None) 
         _end_prefetches_with_their_pass(engine)
         if optimizer:
             _prefetch_for_training(engine)
+    if optimizer and engine.fp16_enabled():
+        _hold_loss_scale_during_step(engine.optimizer)
+        if config["zero_optimization"]["stage"] == 0:
+            _apply_loss_scale_without_zero(engine)
     return engine
+
+
+def _apply_loss_scale_without_zero(engine: Any) -> None:
+    """Multiply the loss by the scale that the fp16 optimizer divides by, and have that report an unscaled norm.
+
+    `engine.backward` scales the loss only for a ZeRO optimizer. At stage 0 the scaling lies in the optimizer's own
+    `backward`, which the engine never calls.
+    """
+    wrapper, backward, step = engine.optimizer, engine.backward, engine.optimizer.step
+
+    def scaled_backward(loss: Tensor) -> None:
+        backward(loss.float() * wrapper.loss_scale)
+
+    def step_with_unscaled_norm() -> None:
+        scale = wrapper.loss_scale
+        step()
+        wrapper._global_grad_norm /= scale
+
+    engine.backward, wrapper.step = scaled_backward, step_with_unscaled_norm
+
+
+def _hold_loss_scale_during_step(wrapper: Any) -> None:
+    """Change the loss scale only after a step. DeepSpeed would double it first, and so halve that step's gradient."""
+    update_scale, step = wrapper._update_scale, wrapper.step
+    overflows: list[bool] = []
+
+    def step_and_update_scale() -> None:
+        step()
+        while overflows:
+            update_scale(overflows.pop())
+
+    wrapper._update_scale, wrapper.step = overflows.append, step_and_update_scale
+
+
+def stage_0_loss_scale(scaler: Mapping[str, float]) -> float:
+    """Return the scale in a saved `OptimizerState.loss_scaler` of ZeRO stage 0, or 1 for any other stage's."""
+    is_of_stage_0 = "cur_iter" in scaler and "min_scale" not in scaler
+    return scaler["cur_scale"] if is_of_stage_0 else 1.0
 
 
 def _coordinator(engine: Any) -> Any:

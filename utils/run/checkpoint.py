@@ -10,10 +10,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tercet.utils import distributed
-from tercet.utils.engine.backend import MOMENTS
+from tercet.utils.engine.backend import MOMENTS, stage_0_loss_scale
 from tercet.utils.engine.trainer import Trainer, require_finite
-from tercet.utils.log import warn
+from tercet.utils.log import say, warn
 from tercet.utils.models.alignment import spare_values
 from tercet.utils.options.stored import CHECKPOINTS, FORMAT_VERSION, read_state
 from tercet.utils.run.task import Task
@@ -104,7 +106,29 @@ def _restore_trainer(trainer: Trainer, stored: Shards, role: str, saved: dict[st
     load(*MOMENTS if saved["applied"] else ())
     vars(trainer).update({name: saved[name] for name in _COUNTS})
     held.set_step_count(trainer.applied)
-    held.loss_scaler = saved["loss_scaler"]
+    # A checkpoint without this key comes from a release that, at stage 0, divided by a loss scale it had not applied.
+    unapplied_scale = 1.0 if "scales_loss" in saved else stage_0_loss_scale(saved["loss_scaler"])
+    if unapplied_scale != 1:  # that scale was never tested against overflow, so the run takes a fresh one
+        if saved["applied"]:
+            say(f"The {role}'s Adam moments were saved from gradients {unapplied_scale:g} times too small. Rescaling.")
+            _rescale_moments(trainer, unapplied_scale)
+    elif _scales_loss(trainer) and saved.get("scales_loss", saved["loss_scaler"].get("cur_scale", 1) != 1):
+        held.loss_scaler = saved["loss_scaler"]
+
+
+def _rescale_moments(trainer: Trainer, factor: float) -> None:
+    """Give Adam the moments of gradients that are `factor` times as large."""
+    held = trainer.optimizer_state
+    for weight in trainer.weights.values():
+        mean = held.read(weight, "exp_avg") * factor
+        square = held.read(weight, "exp_avg_sq") * factor * factor
+        held.write(weight, "exp_avg", mean)
+        # A second moment that had underflowed would make the next updates huge. This bounds them by the learning rate.
+        held.write(weight, "exp_avg_sq", torch.maximum(square, mean.square()))
+
+
+def _scales_loss(trainer: Trainer) -> bool:
+    return trainer.role.dtype == torch.float16
 
 
 def _pieces(task: Task) -> Iterator[Piece]:
@@ -123,4 +147,5 @@ def _pieces(task: Task) -> Iterator[Piece]:
 
 
 def _trainer_state(trainer: Trainer) -> dict[str, Any]:
-    return {name: getattr(trainer, name) for name in _COUNTS} | {"loss_scaler": trainer.optimizer_state.loss_scaler}
+    counts = {name: getattr(trainer, name) for name in _COUNTS}
+    return counts | {"loss_scaler": trainer.optimizer_state.loss_scaler, "scales_loss": _scales_loss(trainer)}
