@@ -56,3 +56,12 @@ def test_runs_go_on_the_same_axes(train, tmp_path):
     page = file.read_text()
     assert "<td>--kl_coef</td><td>0.1</td><td>0.0</td>" in page and "--seed" not in page
     assert page.count('<img alt="Reward"') == 1 and "<b>" not in page and "<th>a/$x^{/&lt;b&gt;</th>" in page
+
+
+@pytest.mark.slow
+def test_the_report_of_several_runs_shows_each_ones_warnings(train, tmp_path):
+    runs = [train("rlhf", name, max_steps=2, kl_warning=limit) for name, limit in (("wild", 1e-9), ("calm", 1e9))]
+    tercet("report", *runs, output_path=(file := tmp_path / "both.html"))
+    wild, calm = re.findall(r"<section.*?</section>", file.read_text(), re.DOTALL)
+    assert re.search(r'<p class="warning">Step 3: reinforcement learning. Step \d: KL is running away', wild)
+    assert 'class="warning"' not in calm and summary(runs[1])["verdict"]["text"][-1] in calm
