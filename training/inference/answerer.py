@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 from tercet.training.inference.flags import InferenceFlags
 from tercet.training.step3_rlhf_finetuning.conventions import RowForm
@@ -9,6 +10,7 @@ from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
+from tercet.training.step3_rlhf_finetuning.tasks import load_tasks
 from tercet.utils import distributed, hardware
 from tercet.utils.data.encoding import Encoding
 from tercet.utils.data.splits import Splits
@@ -52,7 +54,11 @@ class Answerer:
         self.roles = {"actor": actor, **self.scorers.roles}
         specs, limits = [role.spec for role in self.roles.values()], (flags.max_prompt_seq_len, limit[1])
         splits, _, self.limit = load_prompts(
-            lambda it: load(self.contract, it), specs, limits, self.scorers.toolbox, limit[0]
+            partial(load_tasks, partial(load, self.contract), self.scorers),
+            specs,
+            limits,
+            self.scorers.toolbox,
+            limit[0],
         )
         self.prompts = splits.held_out
         say("\n".join(line for tally in splits.tallies for line in tally_lines(tally)))

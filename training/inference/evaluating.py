@@ -67,14 +67,19 @@ def _rows(flags: EvaluateFlags, contract: Contract, encoding: Encoding) -> Split
 
 
 def _level(models: list[Answerer], flags: EvaluateFlags) -> None:
-    """Give all the same limit, and the same prompts: each once, and only those that every one of them can take."""
-    shared = reduce(np.intersect1d, (model.prompts.values("prompt") for model in models))
+    """Give all the same limit, and the same tasks: each once, and only those that every one of them can take."""
+    shared = reduce(np.intersect1d, (model.prompts.tasks for model in models))
     if not len(shared):
         raise UserError("No prompt suits all the models. Raise --max_prompt_seq_len, or --eval_fraction.")
-    first = models[0].prompts.with_prompts(shared)
-    shared, limit = at_most(first, flags.max_eval_rows).values("prompt"), min(model.limit for model in models)
+    first = models[0].prompts.with_tasks(shared)
+    if repeats := len(models[0].prompts) - len(np.unique(models[0].prompts.tasks)):
+        say(
+            f"{repeats} rows are left out, as they repeat an earlier row's prompt and task. A column sets a task if "
+            "the environment's reset or a reward function names it."
+        )
+    shared, limit = at_most(first, flags.max_eval_rows).tasks, min(model.limit for model in models)
     for model in models:
-        model.prompts, model.limit = model.prompts.with_prompts(shared), limit
+        model.prompts, model.limit = model.prompts.with_tasks(shared), limit
 
 
 def _is_done(folder: Path, identity: list[Any], overwrite: bool) -> bool:

@@ -8,6 +8,7 @@ from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
+from tercet.training.step3_rlhf_finetuning.tasks import load_tasks
 from tercet.training.step3_rlhf_finetuning.teacher import Teacher
 from tercet.utils.data.encoding import Encoding
 from tercet.utils.data.rows import Blocks, Rows
@@ -50,7 +51,7 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     roles |= scorers.roles
 
     specs, limits = [role.spec for role in roles.values()], (flags.max_prompt_seq_len, flags.max_answer_seq_len)
-    load = partial(load_splits, flags, contract)
+    load = partial(load_tasks, partial(load_splits, flags, contract), scorers)
     splits, prompt_tokens, answer_tokens = load_prompts(load, specs, limits, scorers.toolbox)
     flags, length = replace(flags, max_answer_seq_len=answer_tokens), prompt_tokens + answer_tokens
     scorers.settle(RowForm.of(splits, flags))

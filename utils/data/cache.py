@@ -24,8 +24,8 @@ from filelock import FileLock
 
 from tercet.utils.data.conversation import UnusableError
 from tercet.utils.data.encoding import UNLIMITED, USUAL_LENGTH, Encoding, RowEncoder
-from tercet.utils.data.entries import FEATURES, Entry, entries
-from tercet.utils.data.records import Record, Records
+from tercet.utils.data.entries import FEATURES, Entry, entries, read_record
+from tercet.utils.data.records import Records
 from tercet.utils.data.sources import Source
 from tercet.utils.errors import UserError
 from tercet.utils.files import cache_folder, read_json, write_json
@@ -85,7 +85,8 @@ def _build(entry: Path, source: Source, contract: Contract, encoding: Encoding, 
         return ({"json": record.to_json()} for record in read)
 
     say(f"Encoding {source.name}")
-    read = Records(source, flags, encoding.use)
+    read = Records(source, flags, encoding.use, encoding.keeps_empty_prompts)
+    encoding = replace(encoding, task_columns=encoding.task_columns.for_layouts(read.layouts))
     (datasets.enable_progress_bars if console.is_terminal else datasets.disable_progress_bars)()
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=entry.parent) as scratch:
         try:
@@ -127,7 +128,7 @@ def _suitable_limit(raw: Dataset, contract: Contract, encoding: Encoding) -> int
     # A row's size in characters says little if its other columns are large, so rows of all sizes take part.
     for index in {*order[:end][-ROWS_MEASURED:].tolist(), *order[: end : end // ROWS_MEASURED + 1].tolist()}:
         with suppress(UnusableError):
-            rows = encoder(Record.from_json(raw[index]["json"]).conversation).rows
+            rows = encoder(read_record(raw[index]["json"], encoding).conversation).rows
             longest = max(longest, *(len(sample) for row in rows for sample in row))
     return max(USUAL_LENGTH, -(-2 * longest // 256) * 256)
 

@@ -75,6 +75,11 @@ class Conversation:
         return any(message["role"] == "system" for message in self.prompt)
 
     @property
+    def has_empty_prompt(self) -> bool:
+        """Whether nobody says anything in the prompt, apart from a system prompt."""
+        return not any(message["content"].strip() for message in self.open_prompt if message["role"] != "system")
+
+    @property
     def topic(self) -> str:
         """The first thing that the user says. Rows that share it stay on one side of every split."""
         return " ".join(next((message["content"] for message in self.prompt if message["role"] == "user"), "").split())

@@ -11,6 +11,7 @@ from tercet.utils.data.chat import CUT, ChatEncoder, Trains
 from tercet.utils.data.columns import Use
 from tercet.utils.data.conversation import Conversation, ExcludedError, TooLongError, UnusableError
 from tercet.utils.data.layouts import as_dialogue
+from tercet.utils.data.tasks import TaskColumns
 from tercet.utils.tokens.contract import Contract
 from tercet.utils.tokens.templates import Message, turn
 from tercet.utils.tokens.tokenizer import added_around
@@ -36,6 +37,8 @@ class Encoding:
     train_on_prompts: bool = False
     follows_data: bool = False  # `limit` is only the most: each source gets a limit that suits its rows
     tools: tuple[dict[str, Any], ...] = ()  # that every prompt offers, in place of its row's
+    task_columns: TaskColumns = field(default_factory=TaskColumns)
+    keeps_empty_prompts: bool = False  # an environment gives such a row its task
 
     @classmethod
     def whole_texts(cls) -> "Encoding":
@@ -73,7 +76,7 @@ class RowEncoder:
     def __call__(self, conversation: Conversation) -> EncodedRow:
         if self.contract.objective == "chat":
             conversation = as_dialogue(conversation)
-        if not conversation.topic:
+        if not conversation.topic and not (self.encoding.keeps_empty_prompts and conversation.has_empty_prompt):
             raise UnusableError("no prompt")
         encoders = {
             "answers": self._answer,

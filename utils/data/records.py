@@ -52,8 +52,8 @@ class Record:
 class Records:
     """Every row that is not wholly blank. A broken field, an unknown layout or an empty source is an error."""
 
-    def __init__(self, source: Source, flags: DataFlags, use: Use) -> None:
-        self.source, self.flags = source, flags
+    def __init__(self, source: Source, flags: DataFlags, use: Use, keeps_empty_prompts: bool = False) -> None:
+        self.source, self.flags, self.keeps_empty_prompts = source, flags, keeps_empty_prompts
         surveys = [self._survey(part) for part in source.parts]
         self.layouts = [Casting(survey, flags).settle() for survey in surveys]
         filled = [
@@ -122,6 +122,7 @@ class Records:
     def _require_layout(self, layouts: list[Layout]) -> None:
         known = any(role in layout.roles for layout in layouts for role in _PROMPT_ROLES)
         found = set(map(tidy_name, self.column_names))
+        known |= self.keeps_empty_prompts and not found.isdisjoint(("prompt", "messages"))
         asked = {
             "--columns": self.flags.column_names.values(),
             "--prompt_format": format_columns(self.flags.prompt_format),

@@ -63,9 +63,14 @@ class Selection:
     def subset(self, indices: Ints) -> "Selection":
         return replace(self, entries=self.entries[indices])
 
-    def with_prompts(self, hashes: Ints) -> "Selection":
-        """The first entry for each of these prompts, in the entries' order."""
-        own, firsts = np.unique(self.values("prompt"), return_index=True)
+    @property
+    def tasks(self) -> Ints:
+        """A hash of each entry's prompt, together with the columns that the environment and the rewards read."""
+        return self.values("prompt") ^ self.values("task")
+
+    def with_tasks(self, hashes: Ints) -> "Selection":
+        """The first entry for each of these tasks, in the entries' order."""
+        own, firsts = np.unique(self.tasks, return_index=True)
         return self.subset(np.sort(firsts[np.isin(own, hashes)]))
 
     @property

@@ -1,7 +1,8 @@
 """A stage's training and held-out rows.
 
 Where a row goes depends only on a hash of its opening. So every stage holds out the same prompts and --data_split's
-shares are disjoint, whatever each stage's seed, tokenizer, length limit or number of ranks.
+shares are disjoint, whatever each stage's seed, tokenizer, length limit or number of ranks. Step 3 also
+holds out some tasks of a prompt that is only a frame for them.
 """
 
 import hashlib
@@ -19,6 +20,7 @@ from tercet.utils.data.entries import TOPIC_DEPTH
 from tercet.utils.data.rows import Selection, column
 from tercet.utils.data.sources import Source, has_own_held_out, open_source
 from tercet.utils.data.tally import Finding, Tally, require_enough, tally_of
+from tercet.utils.data.units import Marks, Units, possible_keys, units_of
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import JobFlags, SplitFlags
 from tercet.utils.tokens.contract import Contract
@@ -28,6 +30,8 @@ Shares = np.typing.NDArray[np.float64]
 COMMON_OPENING = 20  # rows, and at least 1% of the source
 
 SHARES_HELD_OUT_PROMPT = "a prompt that is held out"
+OWN_TASK = "a shared prompt, but a task of its own in the columns that the environment or the rewards read"
+SYSTEM_PROMPT_ASKS = "a shared user turn, but a system prompt that is taken as the question"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class Splits:
     train: Selection
     held_out: Selection
     tallies: list[Tally]
+    overlap: int = 0  # held-out rows that are also trained on
+
+    @property
+    def dropped_for_overlap(self) -> int:
+        """The rows that were kept out of training because their prompt is held out."""
+        findings = (finding for tally in self.tallies for finding in tally.findings)
+        return sum(finding.rows for finding in findings if finding.reason == SHARES_HELD_OUT_PROMPT)
 
     @property
     def fingerprint(self) -> str:
@@ -55,7 +66,7 @@ def load_splits(
     named = {Path(part.name).resolve() for source in held_out_sources for part in source.parts if part.is_file}
     wanted = [(entry, weight, flags.share) for entry, weight in zip(flags.data_path, flags.weights, strict=True)]
     wanted += [(entry, 1.0, (0.0, 1.0)) for entry in whole]
-    candidates, held_out, tallies = [], [], []
+    candidates, keys, held_out, tallies = [], [], [], []
     for entry, _, (low, high) in wanted:
         source = open_source(entry, without=named)
         rows, tally = load_rows(source, contract, encoding, flags)
@@ -63,8 +74,11 @@ def load_splits(
         if fraction and has_own_held_out(source):
             held_out_sources.append(open_source(source.name, held_out=True))
             fraction = 0.0
-        topics, shares = _topics(rows.table)
-        held, lot = _held_out(topics, shares, fraction)[rows.entries], (topics[rows.entries] & 0xFFFFFFFF) / 2**32
+        units = units_of(rows.table)
+        held, lot = _places(rows, units, fraction)
+        _note(tally, "kept", OWN_TASK, rows, units.by_task[rows.entries])
+        _note(tally, "kept", SYSTEM_PROMPT_ASKS, rows, units.by_system_prompt[rows.entries])
+        keys.append(units.keys)
         candidates.append(rows.subset(np.flatnonzero(~held & (low <= lot) & (lot < high))))
         held_out.append(rows.subset(np.flatnonzero(held)))
         tallies.append(tally)
@@ -74,16 +88,19 @@ def load_splits(
         tallies.append(tally)
 
     evaluation, train = _joined(held_out), []
-    for rows, tally, (_, weight, _) in zip(candidates, tallies, wanted, strict=False):
-        unseen = _without_prompts_of(evaluation, rows, tally)
+    for rows, own_keys, tally, (_, weight, _) in zip(candidates, keys, tallies, wanted, strict=False):
+        unseen = _not_held_out(rows, own_keys[rows.entries], evaluation, tally)
         train.append(rows.subset(_weighted(unseen, weight, flags.seed)))
     if not (training := _joined(train)):
-        if any(finding.reason == SHARES_HELD_OUT_PROMPT for tally in tallies for finding in tally.findings):
+        if flags.eval_data_path and Splits(training, evaluation, tallies).dropped_for_overlap:
             raise UserError("Every training row has a prompt of --eval_data_path. Drop that flag to hold out a part.")
         raise UserError("No rows are left to train on. Add data, or change --data_split or --eval_fraction.")
-    if encoding.kind == "prompts":  # several pairs may share a prompt, which should count once
-        evaluation = evaluation.with_prompts(evaluation.values("prompt"))
-    return Splits(training, evaluation if every_held_out_row else at_most(evaluation, flags.max_eval_rows), tallies)
+    if encoding.kind == "prompts":  # several pairs may share a task, which should count once
+        evaluation = evaluation.with_tasks(evaluation.tasks)
+    if not every_held_out_row:
+        evaluation = at_most(evaluation, flags.max_eval_rows)
+    is_trained_on = np.isin(possible_keys(evaluation), np.concatenate(keys)[training.entries]).any(axis=0)
+    return Splits(training, evaluation, tallies, overlap=int(is_trained_on.sum()))
 
 
 def load_whole(
@@ -108,6 +125,20 @@ def load_rows(source: Source, contract: Contract, encoding: Encoding, flags: Job
     return Selection(found.table, np.flatnonzero(column(found.table, "tokens"))), tally
 
 
+def _places(rows: Selection, units: Units, fraction: float) -> tuple[Marks, Shares]:
+    """Return whether each row is held out, and its lot in [0, 1) for --data_split."""
+    topics, shares = _topics(rows.table)
+    held = _held_out(topics, shares, fraction)
+    if units.by_task.any():
+        # Rows that steps 1 and 2 can train on keep what those stages settle for them: their share, and being held out.
+        only_in_step_3 = units.by_task & ~np.isin(topics, topics[column(rows.table, "demonstrates")])
+        held[only_in_step_3] = False
+        tasks = units.keys[units.by_task]
+        held[units.by_task] |= _held_out(tasks, np.zeros(len(tasks)), fraction)
+        topics = np.where(only_in_step_3, units.keys, topics)
+    return held[rows.entries], (topics[rows.entries] & 0xFFFFFFFF) / 2**32
+
+
 def _topics(table: datasets.Dataset) -> tuple[Ints, Shares]:
     """Each entry's opening. A common one, such as "Hi", is read further. Also its share, if it stays common.
 
@@ -128,7 +159,7 @@ def _topics(table: datasets.Dataset) -> tuple[Ints, Shares]:
     return topics, np.where(sizes(topics) > COMMON_OPENING, sizes(topics) / first.sum(), 0.0)
 
 
-def _held_out(topics: Ints, shares: Shares, fraction: float) -> np.typing.NDArray[np.bool_]:
+def _held_out(topics: Ints, shares: Shares, fraction: float) -> Marks:
     lots = (topics >> 32) / 2**31
     if not (too_large := shares > fraction).all():  # one prompt with very many rows stays in training
         lots = np.where(too_large, 1.0, lots)
@@ -138,15 +169,17 @@ def _held_out(topics: Ints, shares: Shares, fraction: float) -> np.typing.NDArra
     return held
 
 
-def _without_prompts_of(held_out: Selection, rows: Selection, tally: Tally) -> Ints:
-    """The places in `rows` of those that remain. The others go into the tally."""
-    shared = np.isin(rows.values("prompt"), held_out.values("prompt"))
-    if shared.any():
-        example = rows.table[int(rows.entries[shared][0])]["place"]
-        tally.findings.append(
-            Finding("excluded", SHARES_HELD_OUT_PROMPT, int(rows.values("first")[shared].sum()), example)
-        )
+def _not_held_out(rows: Selection, keys: Ints, held_out: Selection, tally: Tally) -> Ints:
+    """Return the places in `rows` of those whose unit is not held out. The others go into the tally."""
+    shared = np.isin(keys, possible_keys(held_out))
+    _note(tally, "excluded", SHARES_HELD_OUT_PROMPT, rows, shared)
     return np.flatnonzero(~shared)
+
+
+def _note(tally: Tally, outcome: str, reason: str, rows: Selection, marked: Marks) -> None:
+    if marked.any():
+        example = rows.table[int(rows.entries[marked][0])]["place"]
+        tally.findings.append(Finding(outcome, reason, int(rows.values("first")[marked].sum()), example))
 
 
 def _weighted(indices: Ints, weight: float, seed: int) -> Ints:

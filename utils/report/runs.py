@@ -1,5 +1,6 @@
 """What a run has left in its folder."""
 
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -57,8 +58,10 @@ class Folder:
             ["before step 3", "after step 3"],
             [[it["before"], it["after"]] for it in self.runs[-1].comparison],
         )
-        supplied = {it["models"][0]["prompt"]: it["models"][0] for it in self.outcomes}
-        if joined := [[supplied[row[0]["prompt"]], *row] for row in rows if row[0]["prompt"] in supplied]:
+        supplied: dict[str, deque[dict[str, Any]]] = defaultdict(deque)  # several tasks may share a prompt
+        for outcome in (it["models"][0] for it in self.outcomes):
+            supplied[outcome["prompt"]].append(outcome)
+        if joined := [[supplied[row[0]["prompt"]].popleft(), *row] for row in rows if supplied[row[0]["prompt"]]]:
             return ["as supplied", *headings], joined
         return headings, rows
 

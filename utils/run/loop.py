@@ -201,7 +201,12 @@ class Training:
             "skipped_updates": task.skipped_updates,
             "fast_path": all(trainer.network.is_fast for trainer in task.trainers.values()),
             "paths": {name: "fast" if runner.network.is_fast else "plain" for name, runner in task.runners.items()},
-            "rows": {"train": len(plan.train), "held_out": len(plan.held_out), "overlap": 0},
+            "rows": {
+                "train": len(plan.train),
+                "held_out": len(plan.held_out),
+                "overlap": plan.splits.overlap,
+                "dropped_for_overlap": plan.splits.dropped_for_overlap,
+            },
             "memory_gb": {"estimated": peak(Load.of(plan)) / GIB, "peak": hardware.current().peak_memory() / GIB},
             "before": self.position.before,
             "after": after,

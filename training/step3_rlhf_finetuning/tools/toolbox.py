@@ -29,6 +29,10 @@ BAD_CALL = "This call could not be read. It must be valid JSON, with a name and 
 CUT = " [cut]"
 
 
+class NoTaskError(UserError):
+    """A row's prompt is empty, and the environment adds nothing to it."""
+
+
 class Result(NamedTuple):
     message: Message
     failed: bool
@@ -44,7 +48,8 @@ class Toolbox:
         self.factory = Code(flags.environment, flags.reward_timeout) if flags.environment else None
         self.code = [*tools, *filter(None, [self.factory])]
         environment = self._awaited("Making", self._equipped(1))[0].environment if self.factory else None
-        if self.factory and not callable(getattr(environment, "reset", None)):
+        self.reset: Callable[..., Any] | None = getattr(environment, "reset", None)  # to see which columns it reads
+        if self.factory and not callable(self.reset):
             raise UserError(f"{self.factory.entry} has no reset method, which an environment needs.")
         methods = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         self._methods = [name for name in methods if name not in ("reset", "get_reward") and name[0] != "_"]
@@ -72,6 +77,11 @@ class Toolbox:
             if not isinstance(observation, str | None):
                 raise UserError(f"{self.flags.environment}.reset returned a {type(observation).__name__}, not text.")
             desk.observation = _encodable(observation or "")
+            if record.conversation.has_empty_prompt and not desk.observation.strip():
+                raise NoTaskError(
+                    f"{record.place} has an empty prompt, and {self.flags.environment}.reset returned no text for it. "
+                    "Give the row a prompt, or return its task from reset."
+                )
 
         async def all_reset() -> list[Desk]:
             await asyncio.gather(*map(reset, desks := await self._equipped(len(records)), records))
