@@ -177,7 +177,7 @@ def test_an_empty_prompt_needs_an_environment_that_gives_the_task(splits, prompt
     found = splits(rows, "Guess")
     assert len(found.train) + len(found.held_out) == 40 and len(found.held_out) > 1
     assert found.train.records([0])[0].asked.prompt[-1] == {"role": "user", "content": ""}
-    with pytest.raises(UserError, match="no prompt|no layout"):
+    with pytest.raises(UserError, match=r"no prompt|no layout"):
         splits(rows, "names_all")
     with pytest.raises(UserError, match=r"has an empty prompt, and \S+Silent.reset returned no text"):
         splits(rows, "Silent")

@@ -4,12 +4,10 @@ import re
 from typing import Any
 
 from tercet.utils.data.cells import as_number, as_text, is_blank, tidy_name
-from tercet.utils.data.columns import NAMES
+from tercet.utils.data.columns import FINAL_ANSWERS, NAMES
 from tercet.utils.data.layouts import as_dialogue
 from tercet.utils.data.records import Record
 from tercet.utils.options.flags import DataFlags
-
-FINAL_ANSWERS = ("final_answer", "expected_answer")
 
 _CHOICE_LABEL = re.compile(r"\(?([A-Z]|\d+(?=[.)] ))[.):]")
 _FIRST_CHOICE_COLUMN = re.compile(r"(?:option|choice|answer|op)?_?a")
