@@ -36,8 +36,8 @@ def test_losses_equal_trls(train, assets):
 
 
 POLICY_LOSSES = {
-    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
-    "dr_grpo": {"loss_type": "dr_grpo", "max_completion_length": 12},
+    "dapo": {"loss_type": "dapo", "epsilon_high": 0.28, "delta": 3.0},
+    "dr_grpo": {"loss_type": "dr_grpo", "max_completion_length": 12, "delta": 3.0},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
     "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
 }

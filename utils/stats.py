@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Z_95 = 1.959964
 SIGNIFICANCE = 0.05
-JUDGED_ANEW = 1024
+JUDGED_ANEW, FEWEST_TO_JUDGE = 1024, 8
+OUTLYING = 10  # deviations
 SKETCH_SIZE = 4096
 
 
@@ -76,11 +77,21 @@ class RunningMoments:
         self.count, self.mean, self.squares = self._with(seen[:settled][_usual(seen)[:settled]])
         self.latest = seen[settled:].tolist()
 
+    @property
+    def deviation(self) -> float:
+        return self._mean_and_deviation()[1]
+
     def standardise(self, values: ArrayLike) -> NDArray[np.float64]:
+        mean, deviation = self._mean_and_deviation()
+        distances = np.asarray(values, dtype=np.float64) - mean
+        return distances / deviation if deviation else distances * 0
+
+    def _mean_and_deviation(self) -> tuple[float, float]:
         latest = np.array(self.latest)
         count, mean, squares = self._with(latest[_usual(latest)])
-        distances = np.asarray(values, dtype=np.float64) - mean
-        return distances / math.sqrt(squares / count) if squares else distances * 0
+        if not squares:  # nothing but the outliers has differed so far
+            count, mean, squares = self._with(latest)
+        return mean, math.sqrt(squares / count) if squares else 0.0
 
     def _with(self, values: NDArray[np.float64]) -> tuple[int, float, float]:
         """By Chan et al.'s (1979) formula for joining two samples."""
@@ -93,9 +104,17 @@ class RunningMoments:
 
 
 def _usual(values: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Those within ten deviations of the bulk. If the bulk is one value, the rest are rare successes, and count."""
-    ends = math.ceil(len(values) / 20)
-    bulk = np.sort(values)[ends:-ends]
-    if len(bulk) < 6 or bulk[0] == bulk[-1]:
+    """All but the outliers: low values far from the upper 95%, and the highest one if it stands far above all others.
+
+    High values that recur are rare successes, and count however far they lie from the rest.
+    """
+    if len(values) < FEWEST_TO_JUDGE:
         return np.ones(len(values), dtype=bool)
-    return np.abs(values - bulk.mean()) <= 10 * bulk.std(ddof=1)
+    bulk = np.sort(values)[math.ceil(len(values) / 20) :]
+    if bulk[-1] - bulk[-2] > OUTLYING * bulk[:-1].std(ddof=1):
+        bulk = bulk[:-1]
+    lowest = bulk.mean() - OUTLYING * bulk.std(ddof=1)
+    if bulk[0] == bulk[-1]:  # any lower values are then rare failures, of which the mildest sets the scale
+        gaps = bulk[0] - values[values < bulk[0]]
+        lowest = bulk[0] - (OUTLYING * gaps.min() if len(gaps) > 1 else 0.0)
+    return (lowest <= values) & (values <= bulk[-1])

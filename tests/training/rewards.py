@@ -1,6 +1,8 @@
 """Reward functions for the tests, in the styles in which people write them for TRL."""
 
 import math
+import random
+import zlib
 
 
 def letter(completions, **_):
@@ -47,3 +49,33 @@ def too_few(completions, **_):
 
 def even(completion_ids, **_):
     return [len(ids) % 2 == 0 for ids in completion_ids]
+
+
+def never(completions, **_):
+    return [None] * len(completions)
+
+
+def gamble(completion_ids, trainer_state, log_metric, **_):
+    """Trying, which is a low first id, costs 0.01 and wins 1 in 4% of cases. Not trying is worth 0."""
+    chance, tries = random.Random(trainer_state.global_step), [ids[0] < 200 for ids in completion_ids]
+    log_metric("tries", sum(tries) / len(tries))
+    return [(chance.random() < 0.04) - 0.01 if tried else 0.0 for tried in tries]
+
+
+def two_scales(prompts, completion_ids, log_metric, **_):
+    """One prompt in 33 gets 9 for a low first id, and otherwise 6. The others get 0 or 1, tied within their groups."""
+    keys, good = [zlib.crc32(prompt.encode()) for prompt in prompts], [ids[0] < 200 for ids in completion_ids]
+    log_metric("good", sum(good) / len(good))
+    return [6.0 + 3 * is_good if key % 33 == 0 else key % 2 for key, is_good in zip(keys, good, strict=True)]
+
+
+def information_correct(completions, **_):
+    return [0.0] * len(completions)
+
+
+def is_short(completions, **_):
+    return [1.0] * len(completions)
+
+
+def length_penalty(completion_ids, **_):
+    return [-0.001 * len(ids) - 1e-6 * ids[0] for ids in completion_ids]

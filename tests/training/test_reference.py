@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tests.support import read_rows, stage_flags, tercet
 
 ANSWERS, GROUP, UPDATE, EPOCHS, SEED = 8, 4, 4, 2, 1234
-KL, PENALTY, CLIP_REWARD, CLIP, CLIP_VALUE, GAMMA, LAMBDA, TEMPERATURE = 0.5, 0.7, 1.0, 0.02, 0.02, 0.97, 0.9, 0.8
+KL, PENALTY, CLIP_REWARD, CLIP, CLIP_VALUE, GAMMA, LAMBDA, TEMPERATURE = 0.5, 0.7, 0.1, 0.02, 0.02, 0.97, 0.9, 0.8
 ADAM = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-2, "weight_decay": 0.0}
 TERMS = {
     "ppo": ["kl", "reward clip", "ratio clip", "penalty", "value scaling", "value clip", "centring", "lambda"],
@@ -38,6 +38,17 @@ def against_the_others(scores):
     return (groups - (groups.sum(1, keepdim=True) - groups) / (GROUP - 1)).flatten()
 
 
+def without_record_lows(rewards, shortfalls, deviation):
+    """`shortfalls` gets those of these rewards."""
+    medians = [min(np.median(rewards), sorted(group)[GROUP // 2]) for group in np.reshape(rewards, (-1, GROUP))]
+    own = np.repeat(medians, GROUP) - rewards
+    shortfalls += own.tolist()
+    limit = max(CLIP_REWARD * deviation, sorted(shortfalls)[-2])
+    return [
+        it + gap - (2 * limit - limit**2 / gap) if gap > limit else it for it, gap in zip(rewards, own, strict=True)
+    ]
+
+
 def generalised(rewards, value, lam):
     advantages, following, running = torch.zeros_like(rewards), 0.0, 0.0
     for at in reversed(range(len(rewards))):
@@ -50,7 +61,7 @@ def reference_gradients(method, assets, iterations, without=None):
     """The gradient of every optimizer step, on the answers that Tercet sampled."""
     actor = transformers.AutoModelForCausalLM.from_pretrained(assets / "sft")
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(assets / "reward")
-    start, seen, units, gradients = copy.deepcopy(actor), [], None, []
+    start, seen, shortfalls, units, gradients = copy.deepcopy(actor), [], [], None, []
     optimizers = {model: torch.optim.AdamW(model.parameters(), **ADAM) for model in (actor, critic)}
     kl, clip = KL * (without != "kl"), 9 if without == "ratio clip" else CLIP
 
@@ -63,8 +74,8 @@ def reference_gradients(method, assets, iterations, without=None):
     for number, answers in enumerate(iterations, 1):
         with torch.no_grad():
             seen += (rewards := [answer["reward"] for answer in answers])
-            scores = (torch.tensor(rewards) - np.mean(seen)) / np.std(seen)
-            scores = scores if without == "reward clip" else scores.clamp(-CLIP_REWARD, CLIP_REWARD)
+            rewards = rewards if without == "reward clip" else without_record_lows(rewards, shortfalls, np.std(seen))
+            scores = ((torch.tensor(rewards) - np.mean(seen)) / np.std(seen)).float()
             penalties = torch.tensor([PENALTY * (without != "penalty") * (not it["stopped"]) for it in answers])
             old, anchor = ([log_probs(model, answer) for answer in answers] for model in (actor, start))
             kl_in_loss = 0.0
@@ -84,7 +95,7 @@ def reference_gradients(method, assets, iterations, without=None):
                 advantages = against_the_others(scores - penalties - kl * drift)
             else:
                 groups, plain = scores.view(-1, GROUP), against_the_others(scores)
-                spread = 1 if without == "group scaling" else groups.std(1, keepdim=True) + 1e-4
+                spread = 1 if without == "group scaling" else groups.std(1, keepdim=True) + 1e-8
                 normalised = ((groups - groups.mean(1, keepdim=True)) / spread).flatten()
                 gain = normalised @ plain / (plain @ plain)
                 advantages, kl_in_loss = normalised - gain * against_the_others(penalties), gain * kl

@@ -65,7 +65,7 @@ def test_the_verdict_separates_length_and_exposes_hacking():
 )
 def test_the_best_is_advised_only_for_a_lead_that_picking_cannot_explain(won, candidates, use):
     lead = verdict.contest(np.array([1.0] * won + [0.0] * 20), candidates)
-    folder, reason = verdict.advice({"step": 5, "reward": 0.9}, lead, final_is_sound=True)
+    folder, reason = verdict.advice(5, {"reward": lead}, final_went_wrong=False)
     assert f"{folder}/" == use and reason.startswith(f"Use {use}")
 
 

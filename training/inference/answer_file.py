@@ -42,6 +42,10 @@ class AnswerFile:
         """Counts so far."""
         return self._state["summary"]
 
+    def answer_limit(self, default: int, former_default: int) -> int:
+        """The limit with which the file began. Version 0.2.0 recorded none, and never raised it for reasoning."""
+        return self._state.setdefault("answer_limit", former_default if self._state["bytes"] else default)
+
     def add(self, lines: Iterable[dict[str, Any]], counts: dict[str, float]) -> None:
         with self._partial.open("ab") as stream:
             # Half of a surrogate pair in a column is written as JSON's own escape.

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tercet.training.inference.flags import InferenceFlags
 from tercet.training.step3_rlhf_finetuning.conventions import RowForm
-from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
+from tercet.training.step3_rlhf_finetuning.lengths import FEWEST_AT_ONCE, limit_prompts, load_prompts
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
 from tercet.training.step3_rlhf_finetuning.tasks import load_tasks
 from tercet.utils import distributed, hardware
 from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.reasoning import shows_reasoning
 from tercet.utils.data.splits import Splits
 from tercet.utils.engine.balancing import token_budget
 from tercet.utils.engine.from_checkpoint import open_model
@@ -53,20 +55,22 @@ class Answerer:
         actor = Role(self.spec, Policy, "language", self.contract, options, choose_dtype(flags))
         self.roles = {"actor": actor, **self.scorers.roles}
         specs, limits = [role.spec for role in self.roles.values()], (flags.max_prompt_seq_len, limit[1])
-        splits, _, self.limit = load_prompts(
-            partial(load_tasks, partial(load, self.contract), self.scorers),
-            specs,
-            limits,
-            self.scorers.toolbox,
-            limit[0],
-        )
-        self.prompts = splits.held_out
+        load_own = partial(load_tasks, partial(load, self.contract), self.scorers)
+        splits, self.limits = load_prompts(load_own, specs, limits, self.scorers.toolbox, limit[0])
+        self.prompts, self.limit = splits.held_out, self.limits.answer
         say("\n".join(line for tally in splits.tallies for line in tally_lines(tally)))
         for tally in splits.tallies:
             for warning in tally.warnings:
                 warn(warning)
         self.scorers.settle(RowForm.of(splits, flags))
+        limit_prompts(self.scorers.toolbox, flags.max_prompt_seq_len, self.limits)
         self.scorers.try_on(self.prompts.records([0])[0])
+        if limit[1] is None and shows_reasoning(self.contract, flags.template_kwargs):
+            self.limit = self.limits.raised_for_reasoning(self._fits, bool(flags.environment))
+
+    def _fits(self, answer_limit: int) -> bool:
+        length = self.limits.prompt + answer_limit
+        return cache_room(list(self.roles.values()), self.flags, self.rows, length) >= FEWEST_AT_ONCE * length
 
     @property
     def fits_unsharded(self) -> bool:
@@ -94,6 +98,8 @@ class Answerer:
     @contextmanager
     def loaded(self, copies: int) -> Iterator[tuple[Rollouts, Rewards]]:
         flags, length = self.flags, int(self.prompts.lengths.max()) + self.limit
+        limit_prompts(self.scorers.toolbox, flags.max_prompt_seq_len, replace(self.limits, answer=self.limit))
+        say(f"Answers may have up to {self.limit} tokens.")
         rows = min(self.rows, len(self.prompts) * copies)
         tokens = cache_room(list(self.roles.values()), flags, rows, length)
         with ExitStack() as held:

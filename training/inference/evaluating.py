@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
@@ -40,6 +41,8 @@ def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
             models = _answerers(replace(flags, zero_stage=0))  # training needed shards, but decoding from them is slow
         models[0].scorers.require_reward()
         _level(models, flags)
+        for line in models[0].scorers.choice_of_accuracy():
+            say(line)
         identity = json.loads(json.dumps([run, *(model.identity for model in models)]))
         done = distributed.on_first_rank(lambda: _is_done(folder, identity, flags.overwrite))
         if done and (run is not None or not flags.overwrite):
@@ -77,7 +80,8 @@ def _level(models: list[Answerer], flags: EvaluateFlags) -> None:
             f"{repeats} rows are left out, as they repeat an earlier row's prompt and task. A column sets a task if "
             "the environment's reset or a reward function names it."
         )
-    shared, limit = at_most(first, flags.max_eval_rows).tasks, min(model.limit for model in models)
+    shared = at_most(first, flags.max_eval_rows).tasks
+    limit = min(max(it.limit for it in models), *(it.limits.positions - it.limits.prompt for it in models))
     for model in models:
         model.prompts, model.limit = model.prompts.with_tasks(shared), limit
 
@@ -86,13 +90,19 @@ def _is_done(folder: Path, identity: list[Any], overwrite: bool) -> bool:
     earlier = read_evaluation(folder)
     if not earlier and (foreign := [it for it in (SUMMARY, OUTCOMES, REPORT) if (folder / it).exists()]):
         raise UserError(f"{folder} holds a {foreign[0]} that is not an evaluation's. Choose another --output_dir.")
-    if earlier and earlier["identity"] != identity and not overwrite:
+    is_same = bool(earlier) and list(map(_without_unset, earlier["identity"])) == list(map(_without_unset, identity))
+    if earlier and not is_same and not overwrite:
         raise UserError(f"{folder} holds another evaluation. Choose another --output_dir, or pass --overwrite.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to --output_dir {folder}: {error.strerror}.") from error
-    return bool(earlier) and earlier["identity"] == identity and (folder / OUTCOMES).exists()
+    return is_same and (folder / OUTCOMES).exists()
+
+
+def _without_unset(part: Any) -> Any:
+    """A flag that is newer than a stored evaluation was unset in it."""
+    return {name: value for name, value in part.items() if value is not None} if isinstance(part, dict) else part
 
 
 def _measure(model: Answerer, flags: EvaluateFlags) -> Measured:
@@ -100,12 +110,14 @@ def _measure(model: Answerer, flags: EvaluateFlags) -> Measured:
     hardware.current().start_afresh()
     with model.loaded(flags.answers_per_held_out_prompt) as (rollouts, rewards):
         _, found, outcomes = Exam(rollouts, rewards, model.prompts, flags)(TrainerState())
+    if math.isnan(found["reward"]):
+        raise UserError(model.scorers.no_reward_message(int(found["answers"])))
     say(f"{model.spec.path}: {figures(found)}")
     return found, outcomes
 
 
 def _summary(flags: EvaluateFlags, measured: list[Measured], doubts: list[str]) -> dict[str, Any]:
-    paths, (before, starting), text = flags.model_name_or_path, measured[0], list(doubts)
+    paths, (before, starting), text = flags.model_name_or_path, measured[0], list[str]()
     models: list[dict[str, Any]] = []
     for path, (after, outcomes) in zip(paths, measured, strict=True):
         accuracies = {name: verdict.accuracy(outcomes, name) for name in ACCURACIES if name in after}
@@ -113,8 +125,11 @@ def _summary(flags: EvaluateFlags, measured: list[Measured], doubts: list[str]) 
         if len(models) > 1:
             found = verdict.compare(starting, outcomes)
             models[-1]["verdict"] = found | {"text": verdict.in_words(found, before, after, (paths[0], path))}
-            text += models[-1]["verdict"]["text"]
+            text += verdict.in_words(
+                found, before, after, (paths[0], path), concerns=doubts if len(models) == 2 else ()
+            )
     if len(models) == 1:
+        text += doubts
         text.append(f"{paths[0]} has a mean reward of {before['reward']:.3g} on {len(starting)} prompts.")
         text += [f"{it['name']} is {verdict.rate_in_words(it)}." for it in models[0]["accuracies"].values()]
     described = {"stage": "evaluate", "data": flags.eval_data_path or flags.data_path, "prompts": len(starting)}

@@ -37,7 +37,7 @@ class GenerateFlags(InferenceFlags):
 
     # Answers
     max_new_tokens: Positive[int | None] = None
-    """Most tokens in an answer. Default: 512, or more if the data's answers need it, within the models' positions."""
+    """Most tokens in an answer. Default: 512, or more if the data's answers need it or the model reasons."""
     temperature: NonNegative[float] = 1.0
     """Answers are sampled at this temperature. 0 is greedy."""
     top_k: Positive[int | None] = None

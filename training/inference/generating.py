@@ -44,6 +44,7 @@ def generate(flags: GenerateFlags) -> None:
             answerer.scorers.require_reward()
         file = distributed.on_first_rank(lambda: _claimed(Path(flags.output_path), answerer, held))
         if not file.is_finished:
+            answerer.limit = file.answer_limit(answerer.limit, answerer.limits.answer)
             _answer_the_rest(answerer, flags, file)
             distributed.on_first_rank(file.finish)
         say(f"{flags.output_path}{' is already finished' * file.is_finished}: {figures(file.summary)}")

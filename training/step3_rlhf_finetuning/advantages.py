@@ -1,7 +1,7 @@
 """From scores to an advantage for every action."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,18 +11,6 @@ from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout, token_mean
 from tercet.utils.batch import Floats
 from tercet.utils.objectives import advantages as estimators
-from tercet.utils.stats import RunningMoments
-
-
-@dataclass
-class RewardScale:
-    """Standardising makes the update independent of the reward's level and scale."""
-
-    moments: RunningMoments = field(default_factory=RunningMoments)
-
-    def __call__(self, rewards: NDArray[np.float64], clip: float) -> NDArray[np.float64]:
-        self.moments.add(rewards[~np.isnan(rewards)].tolist())
-        return self.moments.standardise(rewards).clip(-clip, clip)
 
 
 @dataclass

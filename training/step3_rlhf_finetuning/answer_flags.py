@@ -67,6 +67,11 @@ class AnswerFlags(JobFlags):
         """The second scorer's model, label and function."""
         return None, None, None
 
+    @property
+    def asked_accuracy_reward(self) -> str | None:
+        """Where accuracy is not measured, no reward is chosen for it."""
+        return "none"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExamFlags(AnswerFlags, SplitFlags):
@@ -74,7 +79,11 @@ class ExamFlags(AnswerFlags, SplitFlags):
 
     # Answers
     max_answer_seq_len: Positive[int | None] = None
-    """Most tokens in an answer. Default: 512, or more if the data's answers need it, within the models' positions."""
+    """Most tokens in an answer. Default: 512, or more if the data's answers need it or the model reasons."""
+
+    # Rewards
+    accuracy_reward: str | None = None
+    """The name of the reward that says whether an answer is right, or none. Default: chosen by name, and logged."""
 
     # Evaluation
     max_eval_rows: Neutral[Positive[int]] = 256
@@ -100,6 +109,10 @@ class ExamFlags(AnswerFlags, SplitFlags):
     @property
     def judges(self) -> tuple[str | None, str | None, str | None]:
         return self.judge_model_name_or_path, self.judge_label, self.judge_function
+
+    @property
+    def asked_accuracy_reward(self) -> str | None:
+        return self.accuracy_reward
 
     @property
     def answers_per_held_out_prompt(self) -> int:

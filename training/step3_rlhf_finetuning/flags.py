@@ -37,12 +37,14 @@ class RLHFFlags(ExamFlags, TrainFlags):
     """The probability ratio is clipped at 1 less this."""
     clip_range_high: Positive[float | None] = None
     """And at 1 plus this. Default: --clip_range."""
+    dual_clip_ratio: Positive[float] = 3.0
+    """A token with a negative advantage has no gradient once its probability ratio passes this. Not for cispo."""
     loss_aggregation: Literal["token", "answer", "prompt", "limit"] = "token"
     """Weigh all tokens, answers or prompts of an update alike, or divide each answer's sum by the length limit."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """By whose deviation a reward's distance from its group's mean is divided. Not for ppo and rloo."""
     dynamic_sampling: bool = False
-    """Replace the prompts whose answers all get the same reward."""
+    """Replace the prompts whose answers all get the same accuracy reward, or without one the same summed reward."""
     max_sampling_rounds: Positive[int] = 4
     """How often an iteration may sample for that."""
     mask_truncated_completions: bool = False
@@ -52,7 +54,7 @@ class RLHFFlags(ExamFlags, TrainFlags):
     distill_coef: NonNegative[float] = 1.0
     """The weight of the teacher's log-probability less the actor's, beside a reward's advantage."""
     clip_reward: Positive[float] = 5.0
-    """Clip rewards at this many deviations from their running mean."""
+    """Clip a reward that lies this many deviations below the typical one, if no other reward has been as low."""
     missing_eos_penalty: NonNegative[float] = 1.0
     """What an answer loses for never stopping, in deviations of the reward."""
     enable_ema: bool = False

@@ -56,16 +56,26 @@ class Health:
         if start is None:
             start = self.first_step = self.first_step or now
             self.flat_answers = self.flat_answers + int(now["answers"]) if now["reward_spread"] < LEAST_SPREAD else 0
-            now = now | {"flat_answers": self.flat_answers}
         # A function says what is right, and a second scorer is independent. A reward model may be exploited.
-        trusted = plan.scorers.check or JUDGE in plan.scorers.by_name or not plan.scorers.weights
+        trusted = plan.scorers.functions or JUDGE in plan.scorers.by_name or not plan.scorers.weights
         voucher = JUDGE if JUDGE in now else "reward" if trusted else ""
         right = now.get(voucher, -math.inf) >= start.get(voucher, 0.0)
         found = symptoms(now, start, math.inf if "teacher" in plan.roles else plan.flags.kl_warning, right)
-        for kind in (kind for kind in found if kind not in self.warnings):
-            self.warnings[kind] = f"Step {step}: {found[kind]}"
-            warn(self.warnings[kind])
+        if self.flat_answers >= FLAT_ANSWERS:
+            found["saturated"] = (
+                f"Rewards are saturated: the last {self.flat_answers} answers got nearly the same score as the others "
+                "in their step, so there is little to learn from. If they are right, stop here. If they are wrong, add "
+                "easier prompts, or use a reward that tells them apart."
+            )
+        for symptom, text in found.items():
+            self.warn(symptom, step, text)
         return not ("empty" in found or "repeated" in found or ("kl" in found and not right))
+
+    def warn(self, symptom: str, step: int, text: str) -> None:
+        """Only the first time that a symptom shows."""
+        if symptom not in self.warnings:
+            self.warnings[symptom] = f"Step {step}: {text}"
+            warn(self.warnings[symptom])
 
 
 def symptoms(now: Mapping[str, float], start: Mapping[str, float], kl_limit: float, right: bool) -> dict[str, str]:
@@ -95,12 +105,6 @@ def symptoms(now: Mapping[str, float], start: Mapping[str, float], kl_limit: flo
         found[f"{name} cuts"] = (
             f"{now[f'{name}/cut']} of {now['answers']} answers were too long for {name} with their prompts, so it "
             "scored only a part. Lower the length limits, or use a scorer with more positions."
-        )
-    if now.get("flat_answers", 0) >= FLAT_ANSWERS:
-        found["saturated"] = (
-            f"Rewards are saturated: the last {now['flat_answers']} answers got nearly the same score as the others in "
-            "their step, so there is little to learn from. If they are right, stop here. If they are wrong, add easier "
-            "prompts, or use a reward that tells them apart."
         )
     if enough and now.get("masked", 0) > 0.5:
         found["masked"] = (

@@ -6,11 +6,12 @@ from functools import partial
 
 from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
-from tercet.training.step3_rlhf_finetuning.lengths import load_prompts
+from tercet.training.step3_rlhf_finetuning.lengths import FEWEST_AT_ONCE, limit_prompts, load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
 from tercet.training.step3_rlhf_finetuning.tasks import load_tasks
 from tercet.training.step3_rlhf_finetuning.teacher import Teacher
 from tercet.utils.data.encoding import Encoding
+from tercet.utils.data.reasoning import shows_reasoning
 from tercet.utils.data.rows import Blocks, Rows
 from tercet.utils.data.sources import open_source
 from tercet.utils.data.splits import load_rows, load_splits
@@ -24,6 +25,10 @@ from tercet.utils.models.networks import Critic, Policy
 from tercet.utils.models.spec import ModelSpec
 from tercet.utils.options.flags import ModelOptions
 from tercet.utils.options.launch import planned_ranks
+from tercet.utils.options.stored import as_the_run_began
+from tercet.utils.run.memory import advice
+from tercet.utils.run.memory.estimate import room
+from tercet.utils.run.memory.load import Load
 from tercet.utils.run.plan import Generation, Plan, Sizes
 from tercet.utils.tokens.contract import Contract, settle_contract, shares_tokens
 
@@ -33,6 +38,7 @@ class RLHFPlan(Plan[RLHFFlags]):
     generation: Generation
     scorers: Scorers
     pretraining: Blocks | None
+    has_default_answer_limit: bool
 
 
 def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None) -> RLHFPlan:
@@ -50,25 +56,44 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
         scorers.require_reward()
     roles |= scorers.roles
 
-    specs, limits = [role.spec for role in roles.values()], (flags.max_prompt_seq_len, flags.max_answer_seq_len)
+    specs, given = [role.spec for role in roles.values()], (flags.max_prompt_seq_len, flags.max_answer_seq_len)
     load = partial(load_tasks, partial(load_splits, flags, contract), scorers)
-    splits, prompt_tokens, answer_tokens = load_prompts(load, specs, limits, scorers.toolbox)
-    flags, length = replace(flags, max_answer_seq_len=answer_tokens), prompt_tokens + answer_tokens
+    splits, limits = load_prompts(load, specs, given, scorers.toolbox)
+    limit_prompts(scorers.toolbox, flags.max_prompt_seq_len, limits)
     scorers.settle(RowForm.of(splits, flags))
     scorers.try_on(splits.train.records([0])[0])
-    decisive = scorers.identity
-    if pretraining := _pretraining(flags, contract, length):
-        decisive["--unsupervised_dataset_name"] = f"{pretraining.texts.fingerprint}, in blocks of {length}"
+    decisive, block_size = scorers.identity, limits.prompt + limits.answer
+    if pretraining := _pretraining(flags, contract, block_size):
+        decisive["--unsupervised_dataset_name"] = f"{pretraining.texts.fingerprint}, in blocks of {block_size}"
     sizes, micro_batch = _sizes(flags)
-    return RLHFPlan(
+    plan = RLHFPlan(
         *(flags, contract, splits, splits.train, splits.held_out, roles, sizes, micro_batch),
-        generation=_generation(flags, sizes, answer_tokens, splits.held_out),
+        generation=_generation(flags, sizes, limits.answer, splits.held_out),
         also_decisive=decisive,
+        notes=scorers.choice_of_accuracy(),
         concerns=scorers.doubts(),
         visitors=("reference",) if "reference" in roles and not flags.kl_coef else (),
         scorers=scorers,
         pretraining=pretraining,
+        has_default_answer_limit=flags.max_answer_seq_len is None,
     )
+    if plan.has_default_answer_limit and shows_reasoning(contract, flags.template_kwargs):
+        # A stored run keeps its limit, also on another device, where another one would fit.
+        stored = as_the_run_began(flags, "max_answer_seq_len")
+        raised = stored or limits.raised_for_reasoning(partial(_fits, plan), bool(flags.environment))
+        limits = replace(limits, answer=raised)
+        limit_prompts(scorers.toolbox, flags.max_prompt_seq_len, limits)
+    return _with_answer_limit(plan, limits.answer)
+
+
+def _with_answer_limit(plan: RLHFPlan, limit: int) -> RLHFPlan:
+    flags, generation = replace(plan.flags, max_answer_seq_len=limit), replace(plan.generation, answer_tokens=limit)
+    return replace(plan, flags=flags, generation=generation)
+
+
+def _fits(plan: RLHFPlan, answer_limit: int) -> bool:
+    given = room(load := Load.of(_with_answer_limit(plan, answer_limit)))
+    return advice.fits(load) and given.tokens >= min(given.rows, FEWEST_AT_ONCE) * given.length
 
 
 def _policies(flags: RLHFFlags, inspect: Callable[[str], ModelSpec]) -> tuple[RLHFFlags, Contract, dict[str, Role]]:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import TrainerState
 
+from tercet.training.step3_rlhf_finetuning.accuracy import AccuracyReward
 from tercet.training.step3_rlhf_finetuning.conventions import Case, Returned
 from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
 from tercet.training.step3_rlhf_finetuning.scorers import JUDGE, Scorers
@@ -32,6 +33,14 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)  # counts, and what functions gave `log_metric`
     extras: dict[str, list[Any]] = field(default_factory=dict)  # what they gave `log_extra`, for this rank's answers
     teacher: list[Floats] = field(default_factory=list)  # its log-probabilities less the actor's, for the same
+
+    def deciding_ties(self, accuracy: AccuracyReward | None, group_size: int) -> NDArray[np.float64]:
+        """[prompts, answers]: the accuracy reward, or the summed one in a group to which that does not apply."""
+        summed = self.values["reward"].reshape(-1, group_size)
+        if accuracy is None:
+            return summed
+        marks = self.values[accuracy.name].reshape(-1, group_size)
+        return np.where(np.isnan(marks).all(1, keepdims=True), summed, marks)
 
     def figures(self) -> dict[str, float]:
         known = {name: values[~np.isnan(values)] for name, values in self.values.items()}

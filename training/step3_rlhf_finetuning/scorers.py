@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from tercet.training.step3_rlhf_finetuning.accuracy import choose_accuracy_reward
 from tercet.training.step3_rlhf_finetuning.answer_flags import AnswerFlags
 from tercet.training.step3_rlhf_finetuning.conventions import Case, RowForm
 from tercet.training.step3_rlhf_finetuning.functions import RewardFunction
@@ -48,10 +49,14 @@ class Scorers:
             self.by_name[self._free("model")] = model(path, flags.reward_label)
         for code in (Code(entry, flags.reward_timeout) for entry in flags.reward_function):
             add_function(self._free(code.name), code)
+        environment = None
         if self.toolbox and self.toolbox.rewarding:
             own = RewardFunction(f"{flags.environment}.get_reward", self.toolbox.get_reward, flags.reward_timeout)
-            self.by_name[self._free(self.toolbox.rewarding)] = own
+            environment = self._free(self.toolbox.rewarding)
+            self.by_name[environment] = own
         self.weights = dict.fromkeys(self.by_name, 1.0) | dict(zip(self.by_name, flags.reward_weights, strict=False))
+        rewards = list(self.weights)
+        self.accuracy = choose_accuracy_reward(flags.asked_accuracy_reward, rewards, self.functions, environment)
         judge_model, judge_label, judge_function = flags.judges
         if judge_model:
             self.by_name[JUDGE] = model(judge_model, judge_label)
@@ -63,10 +68,9 @@ class Scorers:
         return {name: it.role for name, it in self.by_name.items() if isinstance(it, RewardModel)}
 
     @property
-    def check(self) -> str | None:
-        """The reward that may say what is right: an environment's, or else the first function not about format."""
-        names = [name for name in self.weights if isinstance(self.by_name[name], RewardFunction)]
-        return min(names, key=lambda name: (name in self._code, "format" in name.lower()), default=None)
+    def functions(self) -> list[str]:
+        """The rewards that code gives, an environment's included."""
+        return [name for name in self.weights if isinstance(self.by_name[name], RewardFunction)]
 
     @property
     def identity(self) -> dict[str, object]:
@@ -84,6 +88,21 @@ class Scorers:
         for name, scorer in self.by_name.items():
             if isinstance(scorer, RewardFunction):
                 self.by_name[name] = replace(scorer, form=form)
+
+    def no_reward_message(self, answers: int) -> str:
+        entries = " and ".join(
+            it.entry for name in self.functions if isinstance(it := self.by_name[name], RewardFunction)
+        )
+        return (
+            f"None of {answers} answers got a reward: {entries} returned None for all. Check that the data has the "
+            "columns that it reads. --columns answer=NAME names the column of reference answers."
+        )
+
+    def choice_of_accuracy(self) -> list[str]:
+        """A line for the log, if there is a choice to report."""
+        if self.accuracy:
+            return [f"Accuracy reward: {self.accuracy.name.removeprefix('reward/')} (--accuracy_reward sets it)"]
+        return ["Accuracy reward: none (--accuracy_reward sets it)"] if self.functions else []
 
     def try_on(self, record: Record) -> None:
         """Run all users' code but the tools once."""

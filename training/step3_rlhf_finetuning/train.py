@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import TrainerState
 
-from tercet.training.step3_rlhf_finetuning.advantages import Experience, KLPrice, RewardScale, ValueScale, estimate
+from tercet.training.step3_rlhf_finetuning.advantages import Experience, KLPrice, ValueScale, estimate
 from tercet.training.step3_rlhf_finetuning.evaluation import Evaluation, Evaluations
 from tercet.training.step3_rlhf_finetuning.exam import Exam
+from tercet.training.step3_rlhf_finetuning.first_answers import check_answer_limit, require_some_reward
 from tercet.training.step3_rlhf_finetuning.health import Health, describe_answers
 from tercet.training.step3_rlhf_finetuning.mixed_groups import with_mixed_groups
 from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan, make_plan
+from tercet.training.step3_rlhf_finetuning.reward_scale import RewardScale
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards, Scores
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
@@ -71,19 +72,23 @@ class Reinforcement(Task):
         self.latest: Evaluation | None = None
 
     def step(self, number: int, indices: Ints) -> Step:
-        flags = self.flags
+        flags, accuracy = self.flags, self.plan.scorers.accuracy
         sampled, scores = self._scored(indices, number, stream=number)
+        if number == 1 and (warning := check_answer_limit(sampled, self.plan)):
+            self.health.warn("cut", number, warning)
         metrics = scores.figures() | describe_answers(sampled)
         rollout, rewards = sampled, scores.values["reward"]
         if sampled.group_size > 1:
-            metrics["tied_groups"] = float(tied(rewards.reshape(-1, sampled.group_size)).mean())
+            metrics["tied_groups"] = float(tied(scores.deciding_ties(accuracy, sampled.group_size)).mean())
         if flags.dynamic_sampling:
             more = partial(self._more, number)
             rollout, rewards, metrics["sampled_groups"] = with_mixed_groups(
-                sampled, rewards, more, flags.max_sampling_rounds
+                sampled, scores, more, flags.max_sampling_rounds, accuracy
             )
         with self.clock.phase("score"):
-            standard = self.reward_scale(rewards, flags.clip_reward)
+            standard, metrics["clipped_rewards"] = self.reward_scale(rewards, rollout.group_size, flags.clip_reward)
+            if not self.reward_scale.has_seen_a_reward:
+                require_some_reward(number * len(sampled), number == self.plan.steps, self.plan)
             experience = self._experience(rollout, scores, knows_old=not self.updates.is_single(len(rollout), number))
             rewarded = standard if self.plan.scorers.weights else np.zeros_like(standard)  # a teacher's is only shown
             targets = estimate(experience, rewarded, self.price.kl_coef, flags)
@@ -107,12 +112,11 @@ class Reinforcement(Task):
         with self.clock.phase("score"):
             return rollout, self.rewards(rollout, self._progress(number))
 
-    def _more(self, number: int, round_: int, count: int) -> tuple[Rollout, NDArray[np.float64]]:
+    def _more(self, number: int, round_: int, count: int) -> tuple[Rollout, Scores]:
         """Prompts from anywhere in the data, so that the steps' own order stays as it is."""
         stream = number + round_ * STREAMS_A_ROUND
         indices = np.random.default_rng([self.flags.seed, stream, 2]).choice(len(self.plan.train), count, replace=False)
-        rollout, scores = self._scored(indices, number, stream)
-        return rollout, scores.values["reward"]
+        return self._scored(indices, number, stream)
 
     def _progress(self, step: int) -> TrainerState:
         return TrainerState(epoch=step / self.plan.steps_per_epoch, global_step=step, max_steps=self.plan.steps)
@@ -175,7 +179,11 @@ class Reinforcement(Task):
             self.weight_copies["best"].follow()
         return figures
 
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(_in_todays_form(state))
+
     def carry_on(self, state: dict[str, Any], changed: Collection[str]) -> list[str]:
+        state = _in_todays_form(state)
         # The earlier evaluations stand if the starting policy has just got the scores that it got then.
         then, now = finite(state.get("start", {}).get("outcomes", [])), finite(self.evaluations.start.outcomes)
         comparable = 0 < len(now) == len(then) and all(
@@ -183,10 +191,10 @@ class Reinforcement(Task):
         )
         kept = {"value_units"}
         if comparable:
-            self.evaluations.best_rewards = []
-            kept |= {"best", "best_rewards", "evaluated"}
+            self.evaluations.best_scores = {}
+            kept |= {"best", "best_scores", "evaluated"}
         if comparable or not any("reward" in name for name in changed):
-            kept |= {"moments", "first_step"}
+            kept |= {"moments", "largest_shortfalls", "first_step"}
         if {"--kl_coef", "--kl_target"}.isdisjoint(changed):
             kept.add("kl_coef")
         self.restore({name: value for name, value in state.items() if name in kept})
@@ -212,6 +220,11 @@ class Reinforcement(Task):
             self.evaluations.write_comparison(self.latest, folder / "comparison.jsonl")
         say("\n".join(verdict["text"]))
         return summary | {"verdict": verdict, "best": best}
+
+
+def _in_todays_form(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 0.2.0 stored only the best policy's summed rewards."""
+    return {"best_scores": {"reward": state["best_rewards"]}} | state if state.get("best_rewards") else state
 
 
 def _kl(experience: Experience) -> float:

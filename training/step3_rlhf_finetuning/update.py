@@ -39,7 +39,7 @@ class Updates:
         objective, updates = Objective(experience, targets, self.flags), []
         skips = not self.actor.network.balancing_weight  # the routers learn from every answer
         for order in (generator.permutation(targets.scored) for _ in range(self.flags.ppo_epochs)):
-            for chosen in np.split(order, range(size, len(order), size)):
+            for chosen in np.array_split(order, math.ceil(len(order) / size)):
                 jobs = []
                 if number > self.critic_alone:
                     work = [objective.of_actor(chosen, skips), *self._pretraining(len(chosen), generator)]
@@ -78,7 +78,7 @@ class Objective:
             old = log_probs.detach() if experience.old is None else _joined(experience.old, own)
             if experience.old is None:
                 self._old.update(zip(own, old.split(batch.answer_lengths), strict=True))
-            ratios = losses.Ratios(log_probs, old, batch.answer_lengths, flags.ratio_bounds)
+            ratios = losses.Ratios(log_probs, old, batch.answer_lengths, flags.ratio_bounds, flags.dual_clip_ratio)
             loss, clipped = policy_loss(ratios, _joined(targets.advantages, own))
             if flags.importance_cap:
                 loss = loss * losses.importance_weights(old, _joined(sampled, own), flags.importance_cap)

@@ -1,6 +1,6 @@
 """Whether the final policy is better than the starting one, judged on the same held-out prompts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,28 @@ from tercet.utils.stats import SIGNIFICANCE, mean_interval, sign_test, wilson_in
 SIMILAR_LENGTH = 0.2  # of the longer answer
 
 ACCURACIES = {"greedy_accuracy": "Greedy accuracy", "avg_at_k": "avg@{k}", "pass_at_k": "pass@{k}"}
+ACCURACY_REWARD = "accuracy_reward"  # its mean, where it gives more than right and wrong
+# What ranks policies, the most trusted first, and its name in a sentence. The summed reward is what they may exploit.
+MEASURES = {
+    "judge": "the second scorer",
+    "avg_at_k": "sampled accuracy",
+    "greedy_accuracy": "greedy accuracy",
+    ACCURACY_REWARD: "the accuracy reward",
+    "reward": "the reward",
+}
 
 Outcome = dict[str, Any]
-"""Of one held-out prompt: prompt, answer, length, reward, and any judge and accuracies. A score may be NaN."""
+"""Of one held-out prompt: prompt, answer, length, source, reward, and any judge and accuracies. A score may be NaN."""
 Contest = dict[str, Any]
 
 
 def compare(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
+    """The contest by the reward, with one by each other measure, and whatever has got significantly worse."""
+
     def gains(name: str) -> NDArray[np.float64]:
         """The same answer is a tie, whatever rounding has done to its scores."""
-        return (_column(after, name) - _column(before, name)) * differs
+        change = column(after, name) - column(before, name)
+        return change if name in ACCURACIES else change * differs
 
     pairs = zip(before, after, strict=True)
     differs = np.array([any(old.get(key) != new.get(key) for key in ("answer", "others")) for old, new in pairs])
@@ -30,21 +42,42 @@ def compare(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, An
     verdict["similar_length"] = contest(gains("reward")[similar])
     verdict["judge"] = contest(gains("judge")) if "judge" in after[0] else None
     for name in (name for name in ACCURACIES if name in before[0] and name in after[0]):
-        change = contest(_column(after, name) - _column(before, name))
+        change = contest(gains(name))
         verdict[name] = {"before": accuracy(before, name), "after": accuracy(after, name), "change": change}
+    measures = {name: gains(name) for name in MEASURES if name in before[0] and name in after[0]}
+    verdict["regressions"] = list(_regressions(before, after, measures))
+    if verdict["prompts"]:
+        verdict["reward_finding"] = verdict["finding"]
+        verdict["finding"] = "worse" if verdict["regressions"] else verdict["finding"]
     return verdict
+
+
+def _regressions(
+    before: Sequence[Outcome], after: Sequence[Outcome], gains: Mapping[str, NDArray[np.float64]]
+) -> Iterator[dict[str, Any]]:
+    """Losses that the summed reward over all prompts could hide: by another measure, or on one source of data."""
+    sources = np.array([outcome.get("source", "") for outcome in after])
+    names = np.unique(sources).tolist()
+    parts = {None: np.ones(len(after), dtype=bool)} | {name: sources == name for name in names if len(names) > 1}
+    for source, inside in parts.items():
+        for measure in gains:
+            found = contest(gains[measure][inside], candidates=1 if source is None else len(names))
+            if found and found["finding"] == "worse" and (source, measure) != (None, "reward"):
+                old, new = (float(np.nanmean(column(it, measure)[inside])) for it in (before, after))
+                yield {"measure": measure, "source": source, "before": old, "after": new, "change": found}
+                break
 
 
 def accuracy(outcomes: Sequence[Outcome], name: str) -> dict[str, Any]:
     """With its 95% interval. The prompts are the trials, however many answers each has."""
-    known = (values := _column(outcomes, name))[~np.isnan(values)]
+    known = (values := column(outcomes, name))[~np.isnan(values)]
     rate = float(known.mean()) if len(known) else 0.0
     binary = np.isin(known, (0, 1)).all()
     interval = wilson_interval(rate, max(len(known), 1)) if binary else np.clip(mean_interval(known), 0, 1).tolist()
     return {"name": ACCURACIES[name].format(k=outcomes[0].get("k")), "rate": rate, "interval": interval}
 
 
-def _column(outcomes: Sequence[Outcome], name: str) -> NDArray[np.float64]:
+def column(outcomes: Sequence[Outcome], name: str) -> NDArray[np.float64]:
     return np.array([outcome[name] for outcome in outcomes], dtype=float)
 
 
@@ -74,11 +107,17 @@ def in_words(
     before: Mapping[str, float],
     after: Mapping[str, float],
     names: tuple[str, str] = ("the starting one", "the final policy"),
+    concerns: Sequence[str] = (),
 ) -> list[str]:
+    """Any regressions come first, and then the `concerns` about the reward."""
+    lines = [*(_regression_in_words(it, names) for it in verdict["regressions"]), *concerns]
     if not verdict["prompts"]:
-        return ["There is no verdict, because no held-out prompt got a reward both before and after."]
+        return [*lines, "There is no verdict, because no held-out prompt got a reward both before and after."]
     finding = {"better": "is better than", "worse": "is worse than", "undecided": "is not shown to differ from"}
-    lines = [f"By its reward, {names[1]} {finding[verdict['finding']]} {names[0]}: it {_tally(verdict)}."]
+    if verdict["regressions"]:
+        lines.append(f"By its summed reward on all prompts, it {_tally(verdict)}.")
+    else:
+        lines.append(f"By its reward, {names[1]} {finding[verdict['finding']]} {names[0]}: it {_tally(verdict)}.")
     lines += [_change_in_words(verdict[name]) for name in ACCURACIES if verdict.get(name, {}).get("change")]
     if "teacher_kl" in after:
         lines.append(
@@ -87,7 +126,7 @@ def in_words(
     if verdict["similar_length"]:
         lines.append(f"Among answers of similar length it {_tally(verdict['similar_length'])}.")
     if judge := verdict["judge"]:
-        hacked = verdict["finding"] == "better" != judge["finding"]
+        hacked = verdict["reward_finding"] == "better" != judge["finding"]
         lines.append(
             f"By the second scorer it {_tally(judge)}."
             + (" That does not confirm the gain, which may be reward hacking." if hacked else "")
@@ -108,6 +147,14 @@ def rate_in_words(found: Mapping[str, Any]) -> str:
     return "{:.0%} (95% interval {:.0%} to {:.0%})".format(found["rate"], *found["interval"])
 
 
+def _regression_in_words(found: Mapping[str, Any], names: tuple[str, str]) -> str:
+    measure, source = found["measure"], found["source"]
+    old, new = (format(found[it], ".0%" if measure in ACCURACIES else ".3g") for it in ("before", "after"))
+    subject = f"By {MEASURES[measure]}" + (f" on {source}" if source else "")
+    evidence = f"that fell from {old} to {new}, and it {_tally(found['change'])}"
+    return f"{subject}, {names[1]} is worse than {names[0]}: {evidence}."
+
+
 def _change_in_words(found: Mapping[str, Any]) -> str:
     before, after, change = found["before"], found["after"], found["change"]
     points = "{:+.0f} points ({:+.0f} to {:+.0f})".format(
@@ -116,15 +163,23 @@ def _change_in_words(found: Mapping[str, Any]) -> str:
     return f"{after['name']} went from {rate_in_words(before)} to {rate_in_words(after)}: {points}."
 
 
-def advice(best: Mapping[str, float], lead: Contest | None, final_is_sound: bool) -> tuple[str, str]:
-    """Which to use and why, where an earlier policy is the best. `lead` is its contest with the final one."""
-    which = f"the policy of step {best['step']}" if best["step"] else "the starting policy"
-    if not final_is_sound:
-        return "actor_best", f"Use actor_best/: {which} is the best before it went wrong ({best['reward']:.3g})."
-    if lead and lead["finding"] == "better":
-        return "actor_best", f"Use actor_best/: against the final policy, {which} {_tally(lead)}."
-    lead_is_noise = f"The best held-out reward was {best['reward']:.3g}, of {which}, but its lead is within noise."
-    return "actor", f"Use actor/. {lead_is_noise}"
+def advice(best_step: int, leads: Mapping[str, Contest | None], final_went_wrong: bool) -> tuple[str, str]:
+    """Which folder to use and why, where an earlier policy is the best.
+
+    `leads` are its contests with the final one by each measure, the most trusted first. The first clear one decides.
+    """
+    which = f"the policy of step {best_step}" if best_step else "the starting policy"
+    if final_went_wrong:
+        return "actor_best", f"Use actor_best/, not actor/: it is {which}, the best of those that did not go wrong."
+    for measure, lead in leads.items():
+        if lead and lead["finding"] == "better":
+            return (
+                "actor_best",
+                f"Use actor_best/: by {MEASURES[measure]}, against the final policy, {which} {_tally(lead)}.",
+            )
+        if lead and lead["finding"] == "worse":
+            break
+    return "actor", f"Use actor/. On held-out prompts {which} ranked first, but its lead is within noise."
 
 
 def _tally(found: Contest) -> str:

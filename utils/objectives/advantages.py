@@ -8,6 +8,8 @@ from tercet.utils.batch import Floats
 Scores = NDArray[np.float64]
 """[prompts, answers], with NaN for an answer that has no score."""
 
+ROUNDING = 1e-8  # of scores that are standardised: a group's deviation is taken to be at least this
+
 
 def token_rewards(score: float, log_ratio: Floats, kl_coef: float) -> Floats:
     """A KL penalty on every token, and the score on the last."""
@@ -35,7 +37,7 @@ def group_relative(scores: Scores, scale: str) -> Scores:
     if scale == "none":
         return distances
     spread, others = _distances(scores if scale == "group" else scores.reshape(1, -1))
-    return distances / (np.sqrt(np.square(spread).sum(1, keepdims=True) / others) + 1e-4)
+    return distances / (np.sqrt(np.square(spread).sum(1, keepdims=True) / others) + ROUNDING)
 
 
 def tied(scores: Scores) -> NDArray[np.bool_]:

@@ -1,5 +1,6 @@
 """Losses as plain tensor functions. Each returns one value per pair or token; the caller averages."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,18 +36,19 @@ class Ratios(NamedTuple):
     old_log_probs: Tensor  # [M]
     lengths: Sequence[int]  # of the answers
     bounds: tuple[float, float]
+    dual_clip: float = math.inf  # the highest ratio at which a negative advantage still has a gradient
 
 
 def clipped(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
     """PPO's policy loss, and where the clip was in force."""
-    return _pessimistic((ratios.log_probs - ratios.old_log_probs).exp(), advantages, ratios.bounds)
+    return _pessimistic((ratios.log_probs - ratios.old_log_probs).exp(), advantages, ratios)
 
 
 def sequence_clipped(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
     """GSPO (Zheng et al., 2025): each token has its answer's ratio, the geometric mean, but its own gradient."""
     log_ratios = ratios.log_probs - ratios.old_log_probs
     means = torch.cat([answer.mean().expand_as(answer) for answer in log_ratios.detach().split(list(ratios.lengths))])
-    return _pessimistic((means + (log_ratios - log_ratios.detach())).exp(), advantages, ratios.bounds)
+    return _pessimistic((means + (log_ratios - log_ratios.detach())).exp(), advantages, ratios)
 
 
 def capped_weight(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,9 +57,11 @@ def capped_weight(ratios: Ratios, advantages: Tensor) -> tuple[Tensor, Tensor]:
     return -ratio.clamp(max=ratios.bounds[1]) * advantages * ratios.log_probs, ratio > ratios.bounds[1]
 
 
-def _pessimistic(ratio: Tensor, advantages: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
-    plain, bounded = -advantages * ratio, -advantages * ratio.clamp(*bounds)
-    return torch.maximum(plain, bounded), bounded > plain
+def _pessimistic(ratio: Tensor, advantages: Tensor, settings: Ratios) -> tuple[Tensor, Tensor]:
+    """PPO's clip leaves a negative advantage's ratio unbounded. The dual clip (Ye et al., 2020) bounds that too."""
+    most = max(settings.dual_clip, settings.bounds[1])
+    plain, bounded = -advantages * ratio.clamp(max=most), -advantages * ratio.clamp(*settings.bounds)
+    return torch.maximum(plain, bounded), (bounded > plain) | ((ratio > most) & (advantages != 0))
 
 
 def importance_weights(old_log_probs: Tensor, sampled_log_probs: Tensor, cap: float) -> Tensor:

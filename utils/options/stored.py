@@ -130,6 +130,16 @@ def with_stored_defaults(flags: F, given: Collection[str]) -> F:
     return stored
 
 
+def as_the_run_began(flags: TrainFlags, name: str) -> Any:
+    """The value that a flag had in the stored run which these flags carry on. None if they start a new one."""
+    run, folder = continued_run(flags), Path(flags.folder)
+    if not run or not (flags.resume_from or (folder / SUMMARY).exists() or any(folder.glob(f"{CHECKPOINTS}/step-*"))):
+        return None
+    value = run["flags"].get(name)
+    starts_anew = flags.overwrite and not flags.resume_from and _differs(replace(flags, **{name: value}), run)
+    return None if starts_anew else value
+
+
 def continued_run(flags: Flags) -> dict[str, Any]:
     """The stored run that these flags would carry on, if any."""
     if not isinstance(flags, TrainFlags):

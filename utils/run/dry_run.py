@@ -34,7 +34,7 @@ def describe(plan: Plan[TrainFlags]) -> None:
     if not speaks():
         return
     flags = plan.flags
-    lines = [f"Token contract: {plan.contract}", *_data_lines(plan), _schedule_line(plan)]
+    lines = [f"Token contract: {plan.contract}", *_data_lines(plan), *plan.notes, _schedule_line(plan)]
     lines += [f"Device: {_device(plan)}", *advice.in_words(Load.of(plan)), *flags.needless()]
     screen = results if flags.dry_run else console
     screen.print(f"\n== {flags.stage}{': dry run' * flags.dry_run} ==", style="bold")

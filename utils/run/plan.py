@@ -68,6 +68,7 @@ class Plan(Generic[F]):
     micro_batch_rows: int
     generation: Generation | None = None
     also_decisive: dict[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # lines for the log, about what was chosen by default
     concerns: Sequence[str] = ()
     visitors: tuple[str, ...] = ()  # the roles that are loaded only while an evaluation needs them
     available_memory: int = field(default_factory=distributed.available_memory)  # before any of its weights load

@@ -61,6 +61,11 @@ class Contract:
     def end_id(self) -> int:
         return self.tokenizer.convert_tokens_to_ids(self.end_token)
 
+    @property
+    def is_a_chat_models_own(self) -> bool:
+        """Whether the model came with a chat template and stops on its end token, as a base model does not."""
+        return self.end_is_known and self.template.source != _built_in(self.tokenizer, self.objective, self.end_token)
+
     @cached_property
     def control_ids(self) -> frozenset[int]:
         """The tokens that text can never become. Any other added token, such as <answer>, is part of the text."""
