@@ -40,8 +40,8 @@ def math_answer(
             return 0.0
         return float(_is_right(answer, expected, prompt[-1]["content"] if prompt else ""))
 
-    optional = (ground_truth or repeat(None), in_opened_reasoning or repeat(False), prompts or repeat([]))
-    return list(map(marked, completions, solution, *optional))
+    finals, unfinished = ground_truth or repeat(None), in_opened_reasoning or repeat(False)
+    return list(map(marked, completions, solution, finals, unfinished, prompts or repeat([])))
 
 
 def think_format(completions: list[Turns]) -> list[float]:

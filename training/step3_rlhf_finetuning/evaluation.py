@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tercet.training.step3_rlhf_finetuning import verdict
-from tercet.training.step3_rlhf_finetuning.verdict import MEASURES, Outcome
+from tercet.training.step3_rlhf_finetuning.verdict import MEASURES, Contest, Outcome
 from tercet.utils.run.metrics import finite
 
 
@@ -56,7 +56,7 @@ class Evaluations:
         lines = (json.dumps(finite({"before": before, "after": after})) + "\n" for before, after in pairs)
         file.write_text("".join(lines), encoding="utf-8")
 
-    def _leads(self, final: Evaluation) -> dict[str, verdict.Contest | None]:
+    def _leads(self, final: Evaluation) -> dict[str, Contest | None]:
         """The best policy's contests with the final one, by each measure."""
         rivals = max(len(self.evaluated) - 1, 1)
         return {

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tercet.utils.data.cells import is_blank, tidy_name
-from tercet.utils.data.columns import BARE_ANSWER, GENERATED, NAMES, Layout
+from tercet.utils.data.columns import GENERATED, NAMES, Layout
 from tercet.utils.data.conversation import Conversation
+from tercet.utils.data.survey import BARE_ANSWER
 from tercet.utils.tokens.templates import Message
 
 _IDENTIFIER = re.compile(r"(.*_)?([qug]?id|uuid|idx|index)|(row|line)(_?(no|num|number))?|__index_.*|unnamed.*|")
