@@ -51,6 +51,12 @@ def even(completion_ids, **_):
     return [len(ids) % 2 == 0 for ids in completion_ids]
 
 
+def letter_with_a_failure(completions, **_):
+    """The first answer of every call gets far less."""
+    first, *others = letter(completions)
+    return [first - 4, *others]
+
+
 def never(completions, **_):
     return [None] * len(completions)
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tests.support import read_rows, stage_flags, tercet
+from tests.support import function, read_rows, stage_flags, tercet
 
 ANSWERS, GROUP, UPDATE, EPOCHS, SEED = 8, 4, 4, 2, 1234
 KL, PENALTY, CLIP_REWARD, CLIP, CLIP_VALUE, GAMMA, LAMBDA, TEMPERATURE = 0.5, 0.7, 0.1, 0.02, 0.02, 0.97, 0.9, 0.8
@@ -131,7 +130,7 @@ def run(request, assets, tmp_path_factory):
     folder, gradients = tmp_path_factory.mktemp("run"), []
     flags = {
         "algorithm": request.param,
-        "reward_function": f"{Path(__file__).with_name('rewards.py')}:letter",
+        "reward_function": function("letter_with_a_failure"),
         **{"num_generations": GROUP, "per_device_generation_batch_size": ANSWERS // GROUP, "max_steps": 2},
         **{"per_device_training_batch_size": UPDATE, "ppo_epochs": EPOCHS, "eval_fraction": 0, "seed": SEED},
         **{"kl_coef": KL, "missing_eos_penalty": PENALTY, "clip_reward": CLIP_REWARD, "clip_range": CLIP},

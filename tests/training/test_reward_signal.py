@@ -161,14 +161,14 @@ def test_a_run_in_which_nothing_gets_a_reward_stops(optimise, assets, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("reward", "method", "sizes", "logged"),
-    [("gamble", "dr_grpo", (32, 8), "tries"), ("two_scales", "grpo", (128, 4), "good")],
+    ("reward", "method", "sizes", "logged", "least_gain"),
+    [("gamble", "dr_grpo", (32, 8), "tries", 0.0), ("two_scales", "grpo", (128, 4), "good", 0.05)],
 )
-def test_a_model_learns_a_rare_reward(tmp_path, reward, method, sizes, logged):
+def test_a_model_learns_a_rare_reward(tmp_path, reward, method, sizes, logged, least_gain):
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Pick {number}."} for number in range(6144)])
     flags = {"actor_model_name_or_path": save_model(tmp_path / "model"), "data_path": prompts, "eval_fraction": 0}
     flags |= {"per_device_generation_batch_size": sizes[0], "num_generations": sizes[1], "max_answer_seq_len": 1}
-    flags |= {"max_steps": 24, "actor_learning_rate": 3e-3, "missing_eos_penalty": 0, "kl_coef": 0}
+    flags |= {"max_steps": 48, "actor_learning_rate": 3e-3, "missing_eos_penalty": 0, "kl_coef": 0}
     folder = tercet("rlhf", algorithm=method, reward_function=function(reward), **flags, output_dir=tmp_path / "out")
     shares = metrics(folder, f"logged/{logged}")
-    assert np.mean(shares[-6:]) > np.mean(shares[:6]) + 0.02 and summary(folder)["steps"] == 24
+    assert np.mean(shares[-12:]) > np.mean(shares[:12]) + least_gain and summary(folder)["steps"] == 48

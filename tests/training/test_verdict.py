@@ -57,7 +57,7 @@ def test_the_verdict_separates_length_and_exposes_hacking():
     found = verdict.compare(before, [it | {"answer": "new"} for it in after])
     assert (found["win_rate"], found["similar_length"]["win_rate"], found["judge"]["win_rate"]) == (0.875, 0.5, 0.125)
     text = " ".join(verdict.in_words(found, FIGURES, FIGURES))
-    assert "is better than" in text and "reward hacking" in text
+    assert text.startswith("By the second scorer, the final policy is worse") and "reward hacking" in text
 
 
 @pytest.mark.parametrize(
