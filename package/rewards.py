@@ -35,10 +35,10 @@ def math_answer(
         expected = "" if reference is None else stated_result(str(reference))
         if not is_result(expected):
             return None
-        answer = turns[-1]["content"].rpartition(_END_THINK)[2]
+        answer = _last(turns)["content"].rpartition(_END_THINK)[2]
         if unfinished or _THINK in answer:
             return 0.0
-        return float(_is_right(answer, expected, prompt[-1]["content"] if prompt else ""))
+        return float(_is_right(answer, expected, _last(prompt)["content"] if prompt else ""))
 
     finals, unfinished = ground_truth or repeat(None), in_opened_reasoning or repeat(False)
     return list(map(marked, completions, solution, finals, unfinished, prompts or repeat([])))
@@ -46,7 +46,12 @@ def math_answer(
 
 def think_format(completions: list[Turns]) -> list[float]:
     """1 for one passage of reasoning and then an answer. The passage is in <think> tags or the template's channel."""
-    return [float(_reasons_and_then_answers(turns[-1])) for turns in completions]
+    return [float(_reasons_and_then_answers(_last(turns))) for turns in completions]
+
+
+def _last(turns: Turns | str) -> dict[str, Any]:
+    """The last message. A function of the user's that calls one of these rewards may hand strings on."""
+    return {"content": turns} if isinstance(turns, str) else turns[-1]
 
 
 def _reasons_and_then_answers(message: dict[str, Any]) -> bool:

@@ -4,10 +4,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tests.nullgpu.patching import around
 from tests.nullgpu.roofline import tensors_in
 
 MOST_ELEMENTS = 2**20
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+def install():
+    """Returns the mode under which the peer is to run."""
+
+    @around(torch, "tensor")
+    def by_way_of_the_host(make, *args, device=None, **kwargs):
+        """A dispatch mode does not see the upload that this function makes by itself."""
+        return make(*args, **kwargs).to(device)
+
+    return KnownValues()
 
 
 class KnownValues(TorchDispatchMode):

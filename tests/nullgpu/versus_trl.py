@@ -1,6 +1,6 @@
 """The predicted training passes of Tercet and TRL, for an 8B model in full with gradient checkpointing.
 
-    scripts/null_gpu.sh --memory_gib 400 python -m tests.nullgpu.versus_trl HH_FILE [--json FILE]
+    scripts/null_gpu.sh --memory_gib 2000 python -m tests.nullgpu.versus_trl HH_FILE [--json FILE]
 
 Both sides' own trainers run. What is priced is an update's forward and backward passes, a reference's included.
 Generation, the optimizer and communication are left out, and so is the card's memory limit, under which neither
@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from torch.nn.utils.rnn import pad_sequence
 from transformers.masking_utils import AttentionMaskInterface, flash_attention_mask
 
 from scripts.bench import ours, peers, trl_side, workload
@@ -26,8 +25,7 @@ from scripts.bench.workload import EOS, GROUP, PAD, Workload
 from tercet.utils.engine.runner import Runner
 from tercet.utils.engine.trainer import Trainer
 from tercet.utils.models import attention
-from tests.nullgpu import decoding, hollow, meter, passes, shapes, values
-from tests.nullgpu.known_values import KnownValues
+from tests.nullgpu import decoding, hollow, known_values, meter, passes, shapes, values
 from tests.nullgpu.patching import around
 
 MODEL = "Llama-3.1-8B"
@@ -99,7 +97,7 @@ def trl(costs, works, with_liger):
         sys.path.insert(0, str(peers.liger_folder()))
         around(trl_side, "_settings")(lambda settings, work: settings(work) | {"use_liger_kernel": True})
     run, found = price(costs, [(transformers.Trainer, "training_step")]), {}
-    with KnownValues():
+    with known_values.install():
         for case, work in works.items():
             task, sizes = CASES[case]
             side = trl_side.sft_padding_free if task == "sft" else getattr(trl_side, task)
@@ -119,8 +117,7 @@ def _without_weights(work):
 def _with_given_answers(policy, work):
     def generate(input_ids, **_):
         answers = [[*example["chosen"], EOS] for example in work.examples]
-        padded = pad_sequence(list(map(torch.tensor, answers)), batch_first=True, padding_value=PAD)
-        return torch.cat([input_ids, padded.cuda()], 1)  # only what is uploaded like this has known values
+        return torch.cat([input_ids, workload.padded(answers, max(map(len, answers)))], 1)
 
     policy.generate = generate
     return policy

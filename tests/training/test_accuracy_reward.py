@@ -54,4 +54,5 @@ def test_groups_that_are_all_wrong_are_tied_whatever_the_other_rewards_say(train
     flags |= {"critic_model_name_or_path": None, "per_device_generation_batch_size": 2, "max_sampling_rounds": 2}
     folder = train("rlhf", algorithm="dapo", mask_truncated_completions="false", max_steps=1, eval_fraction=0, **flags)
     assert metrics(folder, "tied_groups") == [tied] and metrics(folder, "sampled_groups") == [sampled]
-    assert metrics(folder, "grad_norm")[0] > 0
+    assert (metrics(folder, "grad_norm")[0] > 0) == (not tied)  # the length penalty alone makes no update
+    assert any("found no group" in warning for warning in summary(folder)["warnings"]) == bool(tied)

@@ -58,6 +58,11 @@ def test_a_result_needs_no_box(answer, reference):
     assert mark(answer, reference) == 1
 
 
+def test_strings_are_taken_like_messages():
+    assert math_answer([r"\boxed{8}", "9"], ["8", "8"], prompts=["Which?", "Which?"]) == [1, 0]
+    assert think_format(["<think>Hm.</think>8", "8"]) == [1, 0]
+
+
 def test_reasoning_in_a_channel_has_the_format():
     messages = [{"content": content, "reasoning_content": "Hm."} for content in ("Yes.", "", "<think>a</think>b")]
     assert think_format([[message] for message in messages]) == [1, 0, 0]

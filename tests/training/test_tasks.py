@@ -252,3 +252,7 @@ def test_the_summary_measures_the_overlap(train, tmp_path, monkeypatch):
     monkeypatch.setattr(splitting, "_not_held_out", lambda rows, *_: np.arange(len(rows)))
     found = summary(train("sft", "leaking", max_steps=1, **data))["rows"]
     assert found == {"train": 39, "held_out": 2, "overlap": 1, "dropped_for_overlap": 0}
+
+
+def test_a_files_only_row_is_trained_on_whatever_its_lot(splits):
+    assert [len(splits([{"prompt": f"Why {at}?"}]).train) for at in range(12)] == [1] * 12

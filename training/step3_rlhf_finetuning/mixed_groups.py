@@ -13,6 +13,11 @@ from tercet.utils.objectives.advantages import tied
 
 Values = NDArray[np.float64]
 
+NO_MIXED_GROUP = (
+    "Dynamic sampling found no group whose answers differ in accuracy, so the rewards made no update. If that goes on, "
+    "check --accuracy_reward, raise --num_generations, or add prompts that the model sometimes gets right."
+)
+
 
 def with_mixed_groups(
     rollout: Rollout,
@@ -23,7 +28,8 @@ def with_mixed_groups(
 ) -> tuple[Rollout, Values, int]:
     """At most as many groups, their summed rewards, and how many groups were sampled.
 
-    `more` takes a round and a number of prompts. If no group is mixed, the first ones stay.
+    `more` takes a round and a number of prompts. If no group is mixed, the first ones stay, and all answers of a
+    group get its highest reward. Otherwise the other rewards alone would decide the update.
     """
     size, wanted = rollout.group_size, len(rollout) // rollout.group_size
     parts, kept, found, sampled = [], [], 0, 0
@@ -39,5 +45,7 @@ def with_mixed_groups(
         if found == wanted:
             break
     if not found:
-        return rollout, first_scores.values["reward"], sampled
+        groups = first_scores.values["reward"].reshape(-1, size)
+        levelled = np.where(np.isnan(groups), np.nan, np.fmax.reduce(groups, axis=1, keepdims=True))
+        return rollout, levelled.ravel(), sampled
     return Rollout.joined(parts), np.concatenate(kept), sampled

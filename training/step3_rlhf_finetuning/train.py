@@ -16,7 +16,7 @@ from tercet.training.step3_rlhf_finetuning.evaluation import Evaluation, Evaluat
 from tercet.training.step3_rlhf_finetuning.exam import Exam
 from tercet.training.step3_rlhf_finetuning.first_answers import check_answer_limit, require_some_reward
 from tercet.training.step3_rlhf_finetuning.health import Health, describe_answers
-from tercet.training.step3_rlhf_finetuning.mixed_groups import with_mixed_groups
+from tercet.training.step3_rlhf_finetuning.mixed_groups import NO_MIXED_GROUP, with_mixed_groups
 from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan, make_plan
 from tercet.training.step3_rlhf_finetuning.reward_scale import RewardScale
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards, Scores
@@ -85,6 +85,8 @@ class Reinforcement(Task):
             rollout, rewards, metrics["sampled_groups"] = with_mixed_groups(
                 sampled, scores, more, flags.max_sampling_rounds, accuracy
             )
+            if rollout is sampled:
+                self.health.warn("tied", number, NO_MIXED_GROUP)
         with self.clock.phase("score"):
             standard, metrics["clipped_rewards"] = self.reward_scale(rewards, rollout.group_size, flags.clip_reward)
             if not self.reward_scale.has_seen_a_reward:

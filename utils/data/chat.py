@@ -19,7 +19,7 @@ from tercet.utils.tokens.templates import END_THINK, THINK, Message, RefusedErro
 from tercet.utils.tokens.turns import Turn, TurnWriter
 
 CUT = "oldest context removed to fit the length limit"
-THINKING_ON = "the template's thinking switched on, as the row has reasoning"
+THINKING_ON = "the template's thinking switched on, as the row has reasoning (to sample so, set --chat_template_kwargs)"
 LAST_TURN_ONLY = "only the last turn of an answer trained, as the template rewrites the earlier ones"
 
 Trains = Literal["answers", "turns", "everything", "nothing"]

@@ -76,6 +76,8 @@ def load_splits(
             fraction = 0.0
         units = units_of(rows.table)
         held, lot = _places(rows, units, fraction)
+        if held.all() and len(wanted) == 1:  # a tiny file may draw such lots, which would leave nothing to train on
+            held[:] = False
         _note(tally, "kept", OWN_TASK, rows, units.by_task[rows.entries])
         _note(tally, "kept", SYSTEM_PROMPT_ASKS, rows, units.by_system_prompt[rows.entries])
         keys.append(units.keys)
