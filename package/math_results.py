@@ -2,12 +2,18 @@
 
 import math
 import re
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
+
+LONGEST_RESULT = 200  # characters
+MOST_DIGITS = 10_000
 
 # Where a text states its result.
 _BRACES = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[][(), ]|\\quad|\\text\{|\}|and|or|[a-z] ?=)*")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed (\w+)")
+_ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).){1,1000}?)</answer>", re.DOTALL)
 _ANSWER_IS = re.compile(r"\banswer(?:\**:| is\b:?)[*\s]*", re.IGNORECASE)
 _DISPLAY_FORMULA = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
 _SOMETHING_IS = re.compile(r"[^\d$\\\n.,]{0,100}\b(?:is|are|equals) (?P<result>.+)")
@@ -22,7 +28,18 @@ _SCALED_NUMBER = re.compile(
     rf"(?:[eE](?P<exponent>[-+]?\d{{1,3}})\b| ?(?P<text>\\text\{{ ?)?(?P<scale>{'|'.join(_SCALES)})\b(?(text)\}}))"
 )
 _MAY_BE_EULERS = re.compile(r"-?\d+e[-+]\d")  # 2e-1 is 0.2, or twice Euler's number less 1
-_UNIT = re.compile(r"(?<=[\d})]) (?:\((?P<in_brackets>[A-Za-z][A-Za-z /]+)\)|(?P<plain>[A-Za-z]{3}[A-Za-z /]*))$")
+_SHORT_UNITS = "(?:[cmk]?m|[mk]?g|m?[lL]|ft|in|yd|mi|lb|oz|hr|s)(?:/[a-z]+)?"
+_UNIT = re.compile(
+    rf"(?<=[\d}})]) (?:\([A-Za-z][A-Za-z /]+\)|[A-Za-z]{{3}}[A-Za-z /]*)$|(?<=\d) {_SHORT_UNITS}(?:\^\{{?[23]\}}?)?$|"
+    r"(?<=[\w})]) ?\\(?:text|mathrm|mbox) ?\{[ ~]?[A-Za-z][A-Za-z /.]*\}(?:\^\{?[23]\}?)?$"
+)
+_IN_A_BASE = re.compile(r"(?P<digits>\d[\dA-F]*)_\{?(?P<base>\d+)\}?")
+_MIXED_NUMBER = re.compile(r"^(-?)(\d+) (\d+)/(\d+)$")
+_SPACING = re.compile(r"(?<!\\)\\[ ,;:]|~")
+_ROOT = re.compile(r"√(?:\(([^()]*)\)|(\w+))")
+_SYMBOLS = str.maketrans(
+    {"\u2212": "-", "²": "^2", "³": "^3", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "π": r"\pi "}
+)
 _CHANGES_THE_VALUE = re.compile(
     r"\b(?:and|or|not|than|pi|sin|cos|tan|cot|log|exp|sqrt|squared|cubed|factorial|dozen|hundred|halves|thirds|"
     r"quarters|fourths|fifths|tenths)\b"
@@ -36,7 +53,7 @@ _ONLY_WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 
 def stated_result(text: str) -> str:
     """What follows "####" or "the answer is", or stands in the last box. Without such a mark, the whole text."""
-    text = text.strip()
+    text = _as_latex(text)
     if marked := _marked_number(text) or _boxed(text) or _after_hashes(text):
         return marked
     if mentions := list(_ANSWER_IS.finditer(text)):
@@ -65,18 +82,35 @@ def gives(answer: str, expected: str) -> bool:
     """Whether the text of an answer gives the expected result."""
     import math_verify
 
-    words, said = as_words(expected), as_words(stated_result(answer))
+    answer, expected = _as_latex(answer), _as_latex(expected)
+    stated = stated_result(answer)
+    words, said = as_words(expected), as_words(stated)
     is_words = bool(_ONLY_WORDS.fullmatch(words))
     if said == words or (is_words and len(words) > 1 and said.casefold() == words.casefold()):
         return True
-    if is_words and len(words) > 2 and words != "infinity":  # as a product of variables, "tea" would equal "eat"
+    # As a product of variables, "tea" would equal "eat".
+    if is_words and (len(words) > 2 or words.casefold() == "no") and words != "infinity":
         return False
+    if (wanted := _IN_A_BASE.fullmatch(words)) and (given := _IN_A_BASE.fullmatch(said)):
+        return wanted.groups() == given.groups()
     marked_number = _marked_number(answer)
-    if not marked_number and (boxed := _boxed(answer)):
-        found = _readings(boxed)
+    if (not marked_number and _boxed(answer)) or (len(stated) < LONGEST_RESULT and _is_formula(stated)):
+        found = _readings(stated)
     else:
         found = math_verify.parse(_in_plain_digits(_conclusion(marked_number or answer)))
-    return any(math_verify.verify(reading, found, _decimals(reading)) for reading in _readings(expected))
+    return any(math_verify.verify(reading, found, *_precision(reading)) for reading in _readings(expected))
+
+
+def _as_latex(text: str) -> str:
+    """The last passage in <answer> tags if there is one, with symbols and boxes in their usual LaTeX spelling."""
+    text = next(reversed(_ANSWER_TAGS.findall(text)), text).strip().translate(_SYMBOLS)
+    text = _ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
+    return _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text).replace(r"\varnothing", r"\emptyset")
+
+
+def _is_formula(text: str) -> bool:
+    """Whether it is one formula with a LaTeX command, of which a search would find only the first number."""
+    return "\\" in _bare(text) and not re.search(_WORD + "|[=,]", _bare(text))
 
 
 def _after_hashes(text: str) -> str:
@@ -119,7 +153,7 @@ def _conclusion(text: str, characters: int = 1000) -> str:
 
 
 def _bare(result: str) -> str:
-    spaced = " ".join(result.split()).removesuffix(".")
+    spaced = " ".join(_SPACING.sub(" ", result).split()).removesuffix(".")
     return _DELIMITERS.sub("", spaced).strip().removesuffix(".")
 
 
@@ -146,18 +180,25 @@ def _readings(result: str) -> list[Any]:
     latex = _without_unit(_in_plain_digits(bare))
     if _SPACED_DIGITS.fullmatch(latex):  # as LaTeX, 1 200 would be a sum
         latex = latex.replace(" ", "")
+    latex = _MIXED_NUMBER.sub(r"\1(\2+\3/\4)", latex)
     latex = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi", latex)
     latex = re.sub(r"\d", lambda digit: str(int(digit[0])), latex)  # full-width digits, for instance
     # With its usual settings, math-verify settles for any number inside a formula that it cannot parse.
-    settings = {"extraction_config": [math_verify.LatexExtractionConfig()], "extraction_mode": "first_match"}
+    # And it would take the last letters of 4ab or a+2d for a unit.
+    usual = math_verify.LatexExtractionConfig()
+    whole = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
+    settings = {"extraction_config": [whole], "extraction_mode": "first_match"}
     texts = [latex, bare] if _MAY_BE_EULERS.fullmatch(bare) else [latex]
     return [reading for text in texts for reading in math_verify.parse(rf"\boxed{{{text}}}", **settings)]
 
 
-def _decimals(expected: Any) -> int:
-    """How many decimals to compare. At math-verify's usual six, all numbers under a millionth would be equal."""
-    try:
-        leading_zeros = -math.floor(math.log10(abs(float(expected))))
-    except (TypeError, ValueError, OverflowError):  # it is zero, or not a real number
-        return 6
-    return max(6, leading_zeros + 2)
+def _precision(expected: Any) -> tuple[int, int]:
+    """How many decimals and digits to compare. At math-verify's usual 6 and 15, all tiny numbers would be equal."""
+    import sympy
+
+    powers = expected.atoms(sympy.Pow) if isinstance(expected, sympy.Expr) else None
+    if powers is None or not expected.is_number or any(power.exp.has(sympy.Pow) for power in powers):
+        return 6, 15  # a tower of powers would take for ever to work out
+    size = abs(expected.evalf())
+    leading_zeros = -math.floor(sympy.log(size, 10).evalf()) if size.is_Float and 0 < size < 1 else 0
+    return max(6, leading_zeros + 2), min(15 + leading_zeros, MOST_DIGITS)

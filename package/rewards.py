@@ -1,5 +1,6 @@
 """Rewards that come with Tercet, as in `--reward_function tercet.rewards:math_answer`."""
 
+import math
 import re
 from importlib.util import find_spec
 from itertools import repeat
@@ -13,6 +14,7 @@ Turns = list[dict[str, Any]]
 _THINK, _END_THINK = "<think>", "</think>"
 _LISTED_CHOICE = re.compile(r"^\(?([A-Z])[.):] ?(.+)$", re.MULTILINE)
 _NAMED_CHOICE = re.compile(r"\(?([A-Z])(?:[.):]|$)")
+_LABELLED_CHOICE = re.compile(r"\(([A-E])\) ?(.+)")
 _FURTHER_CHOICE = re.compile(r"\b(?:or|and) \(?[A-Z]\b| \(?[A-Z][.)] ")
 
 
@@ -32,7 +34,8 @@ def math_answer(
 
     def marked(turns: Turns, worked: object, final: object, unfinished: bool, prompt: Turns) -> float | None:
         reference = worked if final is None else final
-        expected = "" if reference is None else stated_result(str(reference))
+        is_missing = reference is None or (isinstance(reference, float) and math.isnan(reference))
+        expected = "" if is_missing else stated_result(str(reference))
         if not is_result(expected):
             return None
         answer = _last(turns)["content"].rpartition(_END_THINK)[2]
@@ -68,6 +71,9 @@ def _is_right(answer: str, expected: str, question: str) -> bool:
     said, wanted = as_words(stated_result(answer)), as_words(expected)
     named = _NAMED_CHOICE.match(said)
     letter = named[1] if named and not _FURTHER_CHOICE.search(said) else None
+    if labelled := _LABELLED_CHOICE.fullmatch(wanted):  # a competition's solutions end in "(B) 12"
+        choices, wanted = choices | {labelled[1]: labelled[2]}, labelled[1]
+        expected = wanted
     if re.fullmatch(r"\(?[A-Z]\)?", wanted):
         wanted = wanted.strip("()")
         if letter:
