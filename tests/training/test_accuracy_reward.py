@@ -4,7 +4,7 @@ import pytest
 
 from tercet.training.step3_rlhf_finetuning.accuracy import choose_accuracy_reward
 from tercet.utils.errors import UserError
-from tests.support import function, metrics, summary, tercet
+from tests.support import function, metrics, summary, tercet, write_rows
 
 
 def chosen(*functions, asked=None, environment=None):
@@ -56,3 +56,40 @@ def test_groups_that_are_all_wrong_are_tied_whatever_the_other_rewards_say(train
     assert metrics(folder, "tied_groups") == [tied] and metrics(folder, "sampled_groups") == [sampled]
     assert (metrics(folder, "grad_norm")[0] > 0) == (not tied)  # the length penalty alone makes no update
     assert any("found no group" in warning for warning in summary(folder)["warnings"]) == bool(tied)
+
+
+def test_a_penalty_is_never_the_default(optimise, capsys):
+    rewards = {"reward_function": [function("information_correct"), function("even")], "reward_weights": [-1, 1]}
+    optimise(None, dry_run=True, **rewards)
+    assert "Accuracy reward: even" in capsys.readouterr().out
+
+
+def test_a_function_that_never_applies_is_named_beside_one_that_does(optimise):
+    found = summary(optimise(None, reward_function=[function("never"), function("letter")], max_steps=1))
+    assert all(
+        ":never gave None for every answer" in it[0] for it in (found["warnings"][-1:], found["verdict"]["text"])
+    )
+
+
+def test_partial_marks_compare_with_a_start_that_had_none(optimise, tmp_path):
+    (tmp_path / "marks.py").write_text(
+        "def correct(completions, trainer_state):\n"
+        "    return [0.25 if trainer_state.global_step else 1] * len(completions)\n"
+    )
+    rewards = {"reward_function": [f"{tmp_path}/marks.py:correct", function("letter")], "reward_weights": [0, 1]}
+    verdict = summary(optimise(None, **rewards, actor_learning_rate=3e-2, eval_fraction=0.3))["verdict"]
+    assert verdict["regressions"][0]["measure"] == "accuracy_reward" and verdict["advised"] == "actor_best"
+
+
+@pytest.mark.parametrize("command", ["rlhf", "evaluate", "generate"])
+def test_another_column_of_references_is_another_run(base, tmp_path, command):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {at}.", "u": "a", "v": "b"} for at in range(4)])
+    flags = {
+        "rlhf": {"actor_model_name_or_path": base, "max_answer_seq_len": 2, "output_dir": tmp_path / "out"},
+        "evaluate": {"model_name_or_path": base, "max_answer_seq_len": 2, "output_dir": tmp_path / "out"},
+        "generate": {"model_name_or_path": base, "max_new_tokens": 2, "output_path": tmp_path / "out.jsonl"},
+    }[command] | {"data_path": rows, "reward_function": function("letter")}
+    tercet(command, columns="answer=u", **flags)
+    tercet(command, columns="answer=u", **flags)
+    with pytest.raises(UserError, match=r"reference answers|another evaluation"):
+        tercet(command, columns="answer=v", **flags)

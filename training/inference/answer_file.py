@@ -9,6 +9,7 @@ from typing import Any
 from tercet.utils.errors import UserError
 from tercet.utils.files import write_json
 from tercet.utils.options.stored import read_own, record_of
+from tercet.utils.run.identity import with_references
 
 
 class AnswerFile:
@@ -21,7 +22,8 @@ class AnswerFile:
             raise UserError(
                 f"{held[0]} exists, and Tercet has no record of writing it so. Choose another --output_path."
             )
-        changed = [name for name, value in identity.items() if held and earlier["identity"].get(name) != value]
+        then = with_references(earlier["identity"], identity) if held else identity
+        changed = [name for name, value in identity.items() if then.get(name) != value]
         if changed and not overwrite:
             raise UserError(
                 f"{held[0]} holds answers that differ in: {', '.join(changed)}. Undo that, choose another "

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 from tercet.training.inference.flags import InferenceFlags
-from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.lengths import FEWEST_AT_ONCE, limit_prompts, load_prompts
 from tercet.training.step3_rlhf_finetuning.rewards import Rewards
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
@@ -62,7 +61,7 @@ class Answerer:
         for tally in splits.tallies:
             for warning in tally.warnings:
                 warn(warning)
-        self.scorers.settle(RowForm.of(splits, flags))
+        self.scorers.settle(splits, flags)
         limit_prompts(self.scorers.toolbox, flags.max_prompt_seq_len, self.limits)
         self.scorers.try_on(self.prompts.records([0])[0])
         if limit[1] is None and shows_reasoning(self.contract, flags.template_kwargs):

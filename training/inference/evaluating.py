@@ -24,6 +24,7 @@ from tercet.utils.files import write_json
 from tercet.utils.log import figures, say, speaks
 from tercet.utils.options.stored import SUMMARY, read_evaluation
 from tercet.utils.report.page import show_ending, write_report
+from tercet.utils.run.identity import with_references
 from tercet.utils.run.loop import joined
 from tercet.utils.run.metrics import finite
 from tercet.utils.storage.names import OUTCOMES, REPORT
@@ -49,7 +50,8 @@ def evaluate(flags: EvaluateFlags, run: str | None = None) -> None:
             say(f"{folder} already holds this evaluation.")
         else:
             measured = [_measure(model, flags) for model in models]
-            summary = _summary(flags, measured, models[0].scorers.doubts()) | {"identity": identity, "run": run}
+            doubts = [*models[0].scorers.doubts(), *models[0].scorers.without_scores(measured[-1][0]).values()]
+            summary = _summary(flags, measured, doubts) | {"identity": identity, "run": run}
             distributed.on_first_rank(lambda: _write(folder, summary, measured))
         if speaks() and run is None:
             show_ending(folder)
@@ -78,7 +80,7 @@ def _level(models: list[Answerer], flags: EvaluateFlags) -> None:
     if repeats := len(models[0].prompts) - len(np.unique(models[0].prompts.tasks)):
         say(
             f"{repeats} rows are left out, as they repeat an earlier row's prompt and task. A column sets a task if "
-            "the environment's reset or a reward function names it."
+            "the environment's reset names it, or if a reward function does and it is not an id."
         )
     shared = at_most(first, flags.max_eval_rows).tasks
     limit = min(max(it.limit for it in models), *(it.limits.positions - it.limits.prompt for it in models))
@@ -90,7 +92,8 @@ def _is_done(folder: Path, identity: list[Any], overwrite: bool) -> bool:
     earlier = read_evaluation(folder)
     if not earlier and (foreign := [it for it in (SUMMARY, OUTCOMES, REPORT) if (folder / it).exists()]):
         raise UserError(f"{folder} holds a {foreign[0]} that is not an evaluation's. Choose another --output_dir.")
-    is_same = bool(earlier) and list(map(_without_unset, earlier["identity"])) == list(map(_without_unset, identity))
+    then = earlier.get("identity", [])
+    is_same = len(then) == len(identity) and all(map(_is_same, then, identity))
     if earlier and not is_same and not overwrite:
         raise UserError(f"{folder} holds another evaluation. Choose another --output_dir, or pass --overwrite.")
     try:
@@ -100,9 +103,12 @@ def _is_done(folder: Path, identity: list[Any], overwrite: bool) -> bool:
     return is_same and (folder / OUTCOMES).exists()
 
 
-def _without_unset(part: Any) -> Any:
-    """A flag that is newer than a stored evaluation was unset in it."""
-    return {name: value for name, value in part.items() if value is not None} if isinstance(part, dict) else part
+def _is_same(then: Any, now: Any) -> bool:
+    """Of a run's id, or of one model's identity. A flag that is newer than a stored evaluation was unset in it."""
+    if not (isinstance(then, dict) and isinstance(now, dict)):
+        return then == now
+    then = with_references(then, now)
+    return all(then.get(name) == now.get(name) for name in then.keys() | now.keys())
 
 
 def _measure(model: Answerer, flags: EvaluateFlags) -> Measured:

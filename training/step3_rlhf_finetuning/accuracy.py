@@ -20,7 +20,7 @@ class AccuracyReward:
 def choose_accuracy_reward(
     asked: str | None, rewards: Sequence[str], functions: Sequence[str], environment: str | None
 ) -> AccuracyReward | None:
-    """`asked` is --accuracy_reward. The others are logged names: of all rewards, and of those that code gives."""
+    """`asked` is --accuracy_reward. The others are logged names: of all rewards, and of candidate functions."""
     if asked is not None:
         return _named(asked, rewards)
     if environment:

@@ -44,7 +44,8 @@ class Exam:
             marks = scores.values[accuracy.name]
             if accuracy.name in self.rewards.scorers.functions and _are_marks(marks):
                 columns |= self._accuracies(marks, accuracy.name, outcomes, progress)
-            elif accuracy.is_certain and len(self.rewards.scorers.weights) > 1:
+            # Also beside those, since another policy may earn partial marks, and the two must have a measure in common.
+            if accuracy.is_certain and len(self.rewards.scorers.weights) > 1:
                 columns[ACCURACY_REWARD] = _means(marks, size)
         for place, outcome in enumerate(outcomes):
             outcome |= {name: float(values[place]) for name, values in columns.items()}

@@ -21,8 +21,8 @@ def check_answer_limit(rollout: Rollout, plan: RLHFPlan) -> str | None:
     if plan.has_default_answer_limit and contract.is_a_chat_models_own:
         raise UserError(
             f"{cause}, which is a default. Training would teach this model to say less, not to be right. Set "
-            f"--max_answer_seq_len: higher, with flags that --dry_run advises if it does not fit, or to {limit} if "
-            "short answers are what you want."
+            f"--max_answer_seq_len: to {limit} if short answers are what you want, or else higher, as far as the "
+            "model has positions. --dry_run then advises flags with which that fits."
         )
     return f"{cause}, so training will mostly teach the model to stop sooner. Raise --max_answer_seq_len to avoid that."
 

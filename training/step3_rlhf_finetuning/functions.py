@@ -47,7 +47,13 @@ class RewardFunction:
             try:
                 return action()
             except FAILURES as error:
-                raise UserError(f"{self.entry} failed on {self._culprit(cases, progress)}: {error!r}") from error
+                message = f"{self.entry} failed on {self._culprit(cases, progress)}: {error!r}"
+                if self.form.as_messages and "list" in str(error):
+                    message += (
+                        ". It gets prompts and completions as lists of messages, since some row of the data has "
+                        "messages, a system prompt or earlier turns."
+                    )
+                raise UserError(message) from error
 
     def _call(self, cases: Sequence[Case], progress: TrainerState, returned: Returned) -> Callable[[], Any]:
         result = conventions.call(self.function, cases, self.form, progress, returned)

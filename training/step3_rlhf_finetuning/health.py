@@ -2,11 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tercet.training.step3_rlhf_finetuning.first_answers import UNSCORED_ANSWERS
 from tercet.training.step3_rlhf_finetuning.planning import RLHFPlan
 from tercet.training.step3_rlhf_finetuning.scorers import JUDGE
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
@@ -50,6 +51,7 @@ class Health:
     warnings: dict[str, str] = field(default_factory=dict)  # by symptom
     first_step: dict[str, float] = field(default_factory=dict)  # its metrics
     flat_answers: int = 0  # in the latest steps whose rewards were all alike
+    scoring: list[str] = field(default_factory=list)  # the rewards that have given some training answer a score
 
     def watch(self, step: int, now: dict[str, float], start: dict[str, float] | None, plan: RLHFPlan) -> bool:
         """Warn of each symptom once, and say whether the policy may count as the best. `start` is for evaluations."""
@@ -70,6 +72,13 @@ class Health:
         for symptom, text in found.items():
             self.warn(symptom, step, text)
         return not ("empty" in found or "repeated" in found or ("kl" in found and not right))
+
+    def watch_rewards(self, step: int, scored: Collection[str], answers_so_far: int, plan: RLHFPlan) -> None:
+        """Warn of a function that never applies, which the other rewards would hide."""
+        self.scoring = sorted({*self.scoring, *scored})
+        if step == plan.steps or answers_so_far >= UNSCORED_ANSWERS:
+            for name, text in plan.scorers.without_scores([*self.scoring, JUDGE]).items():
+                self.warn(f"{name} is None", step, text)
 
     def warn(self, symptom: str, step: int, text: str) -> None:
         """Only the first time that a symptom shows."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tercet.training.step3_rlhf_finetuning.conventions import RowForm
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.training.step3_rlhf_finetuning.lengths import FEWEST_AT_ONCE, limit_prompts, load_prompts
 from tercet.training.step3_rlhf_finetuning.scorers import Scorers
@@ -60,7 +59,7 @@ def make_plan(flags: RLHFFlags, stand_ins: Mapping[str, ModelSpec] | None = None
     load = partial(load_tasks, partial(load_splits, flags, contract), scorers)
     splits, limits = load_prompts(load, specs, given, scorers.toolbox)
     limit_prompts(scorers.toolbox, flags.max_prompt_seq_len, limits)
-    scorers.settle(RowForm.of(splits, flags))
+    scorers.settle(splits, flags)
     scorers.try_on(splits.train.records([0])[0])
     decisive, block_size = scorers.identity, limits.prompt + limits.answer
     if pretraining := _pretraining(flags, contract, block_size):

@@ -1,6 +1,7 @@
 """The rewards that the flags name, checked before any weights load."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tercet.training.step3_rlhf_finetuning.accuracy import choose_accuracy_reward
@@ -12,17 +13,20 @@ from tercet.training.step3_rlhf_finetuning.tools.toolbox import Toolbox
 from tercet.training.step3_rlhf_finetuning.trajectory import ToolUse
 from tercet.training.step3_rlhf_finetuning.user_code import Code
 from tercet.utils.data.records import Record
+from tercet.utils.data.splits import Splits
 from tercet.utils.engine.reward_model import RewardModel, doubts_about, plan_reward_model
 from tercet.utils.engine.role import Role
 from tercet.utils.errors import UserError
 from tercet.utils.models.spec import ModelSpec
-from tercet.utils.options.flags import ModelOptions
+from tercet.utils.options.flags import DataFlags, ModelOptions
 from tercet.utils.options.stored import SUMMARY, read_own
-from tercet.utils.run.identity import IMPORTS
+from tercet.utils.run.identity import IMPORTS, REFERENCES
 from tercet.utils.tokens.contract import Contract
 from tercet.utils.tokens.templates import turn
 
 JUDGE = "judge"
+
+REFERENCES_HASHED = 256  # rows. The data's own fingerprint covers its cells, but not which column is the reference.
 
 
 class Scorers:
@@ -31,6 +35,7 @@ class Scorers:
     ) -> None:
         """`contract` is that of the model whose answers they score."""
         self.contract, self._code = contract, dict[str, Code]()
+        self._references: str | None = None  # a fingerprint, once the rows are known
         self.toolbox = Toolbox(flags, contract) if flags.tools or flags.environment else None
         self.by_name: dict[str, RewardModel | RewardFunction] = {}  # the rewards, then JUDGE if there is one
 
@@ -55,8 +60,8 @@ class Scorers:
             environment = self._free(self.toolbox.rewarding)
             self.by_name[environment] = own
         self.weights = dict.fromkeys(self.by_name, 1.0) | dict(zip(self.by_name, flags.reward_weights, strict=False))
-        rewards = list(self.weights)
-        self.accuracy = choose_accuracy_reward(flags.asked_accuracy_reward, rewards, self.functions, environment)
+        rewarding = [name for name in self.functions if self.weights[name] >= 0]  # the others are penalties
+        self.accuracy = choose_accuracy_reward(flags.asked_accuracy_reward, list(self.weights), rewarding, environment)
         judge_model, judge_label, judge_function = flags.judges
         if judge_model:
             self.by_name[JUDGE] = model(judge_model, judge_label)
@@ -75,7 +80,7 @@ class Scorers:
     @property
     def identity(self) -> dict[str, object]:
         code = self._code | {f"tool {it.name}": it for it in (self.toolbox.code if self.toolbox else ())}
-        found: dict[str, object] = {"rewards": list(self.by_name)}
+        found: dict[str, object] = {"rewards": list(self.by_name), REFERENCES: self._references}
         found |= {f"code of {name}": it.fingerprint for name, it in code.items()}
         return found | {f"{IMPORTS} {name}": it.imports_fingerprint for name, it in code.items()}
 
@@ -83,8 +88,11 @@ class Scorers:
         if not self.weights:
             raise UserError("No reward. Give --reward_model_name_or_path or --reward_function.")
 
-    def settle(self, form: RowForm) -> None:
+    def settle(self, splits: Splits, flags: DataFlags) -> None:
         """Give every function the form in which it gets this run's rows. Call this before any function runs."""
+        form, rows = RowForm.of(splits, flags), splits.train or splits.held_out
+        references = [reference(it, flags) for it in rows.records(range(min(len(rows), REFERENCES_HASHED)))]
+        self._references = hashlib.sha256(repr(references).encode()).hexdigest()[:16] if self._code else None
         for name, scorer in self.by_name.items():
             if isinstance(scorer, RewardFunction):
                 self.by_name[name] = replace(scorer, form=form)
@@ -97,6 +105,15 @@ class Scorers:
             f"None of {answers} answers got a reward: {entries} returned None for all. Check that the data has the "
             "columns that it reads. --columns answer=NAME names the column of reference answers."
         )
+
+    def without_scores(self, scored: Collection[str]) -> dict[str, str]:
+        """A warning for each function whose logged name is not among those that have given a score."""
+        return {
+            name: f"{scorer.entry} gave None for every answer, so it had no effect. Check that the data has the "
+            "columns that it reads."
+            for name, scorer in self.by_name.items()
+            if isinstance(scorer, RewardFunction) and name not in scored
+        }
 
     def choice_of_accuracy(self) -> list[str]:
         """A line for the log, if there is a choice to report."""

@@ -91,6 +91,7 @@ class Reinforcement(Task):
             standard, metrics["clipped_rewards"] = self.reward_scale(rewards, rollout.group_size, flags.clip_reward)
             if not self.reward_scale.has_seen_a_reward:
                 require_some_reward(number * len(sampled), number == self.plan.steps, self.plan)
+            self.health.watch_rewards(number, scores.figures(), number * len(sampled), self.plan)
             experience = self._experience(rollout, scores, knows_old=not self.updates.is_single(len(rollout), number))
             rewarded = standard if self.plan.scorers.weights else np.zeros_like(standard)  # a teacher's is only shown
             targets = estimate(experience, rewarded, self.price.kl_coef, flags)
@@ -212,7 +213,8 @@ class Reinforcement(Task):
         summary = {"algorithm": self.flags.algorithm, "warnings": list(self.health.warnings.values())}
         if self.latest is None:
             return summary
-        verdict = self.evaluations.verdict(self.latest, self.plan.steps, self.plan.concerns)
+        concerns = [*self.plan.concerns, *self.plan.scorers.without_scores(self.latest.figures).values()]
+        verdict = self.evaluations.verdict(self.latest, self.plan.steps, concerns)
         if (best := self.evaluations.best)["step"] != self.plan.steps:
             card = self.plan.card(step=best["step"])
             self.actor.export(folder / "actor_best", card, self.weight_copies["best"].shared)

@@ -13,11 +13,17 @@ from tercet.utils.options.stored import FORMAT_1_DEFAULTS, defaults
 from tercet.utils.run.plan import Plan
 
 IMPORTS = "modules imported by"  # starts the names that format 1 did not record
+REFERENCES = "reference answers that rewards get (the data, or --columns)"  # version 0.2.0 did not record these
 # What a checkpoint's tensors rest on. The policy's starting weights are also the reference.
 _FOUNDATIONS = re.compile(
     r"stage|--from_scratch|end token.*|starting weights of the (model|actor|critic)|"
     r"--(actor_|critic_)?lora_(dim|alpha|module_name)"
 )
+
+
+def with_references(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """A stored identity that has no record of the reference answers is taken to have had today's."""
+    return {REFERENCES: now[REFERENCES]} | stored if REFERENCES in now else stored
 
 
 def changed(run: dict[str, Any], plan: Plan[TrainFlags]) -> dict[str, tuple[Any, Any]]:
@@ -28,7 +34,7 @@ def changed(run: dict[str, Any], plan: Plan[TrainFlags]) -> dict[str, tuple[Any,
     if "defaults" not in run:
         unrecorded |= {f"--{name}": value for name, value in FORMAT_1_DEFAULTS[plan.flags.stage].items()}
         unrecorded |= {name: value for name, value in now.items() if name.startswith(IMPORTS)}
-    then = {name: unrecorded.get(name) for name in now} | run["identity"]
+    then = {name: unrecorded.get(name) for name in now} | with_references(run["identity"], now)
     return {name: (value, now.get(name)) for name, value in then.items() if now.get(name) != value}
 
 
