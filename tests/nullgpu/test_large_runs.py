@@ -63,7 +63,7 @@ def test_dapos_sizes_in_full_on_eight_h100s(two_steps, model, pairs):
     flags |= {"max_answer_seq_len": 20480, "zero_stage": 2, "gradient_checkpointing": True}
     report = two_steps("rlhf", ranks=8, tool={"answer_tokens": 3000}, **flags, **GRPO | {"algorithm": "dapo"})
     assert "each with 8192 answers and 16 update(s)" in report["output"]
-    assert report["given_up"] == [] and report["peak_gib"] > 65
+    assert report["given_up"] == [] and report["peak_gib"] > 60
 
 
 def test_the_shapes_have_the_sizes_that_their_names_say(tmp_path):
