@@ -1,7 +1,6 @@
-# A 0.5B model, fully trained, on one GPU.
+# A 0.5B model, fully trained, on one 24 GB GPU.
 #   tercet run 0.5b_one_gpu --data_path PAIRS --output_dir OUT
-# Estimated peak on a GPU, in GiB, for steps 1, 2 and 3 on HH dialogues: 15, 12, 27.
-# Not run on a GPU. Its flags have passed a dry run on this model's shape.
+# Not run on a GPU. docs/null-gpu.md has its memory on a mock one.
 model_name_or_path: Qwen/Qwen2.5-0.5B
 data_path: trl-lib/hh-rlhf-helpful-base
 data_split: 2,4,4
@@ -18,4 +17,4 @@ reward:
 rlhf:
   per_device_generation_batch_size: 64
   per_device_training_batch_size: 16
-  max_tokens_per_batch: 4096
+  gradient_checkpointing: true

@@ -1,7 +1,6 @@
 # A 70B model, fully trained, on eight nodes with eight 80 GB GPUs each. Its reward model and critic are 8B.
 #   tercet run 70b_multi_node --hostfile HOSTS --data_path PAIRS --output_dir SHARED
-# Estimated peak on a GPU, in GiB, for steps 1, 2 and 3 on HH dialogues: 30, 9, 51.
-# Not run on a GPU. Its flags have passed a dry run on these models' shapes.
+# Not run on a GPU. docs/null-gpu.md has its memory on a mock one.
 # No GPU holds this actor, so each node holds one tensor-parallel copy of it for rollouts.
 model_name_or_path: meta-llama/Llama-3.1-70B
 data_path: trl-lib/hh-rlhf-helpful-base

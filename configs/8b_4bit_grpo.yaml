@@ -1,6 +1,6 @@
 # GRPO with answers of up to 4,096 tokens, for an 8B model in four bits on one 24 GB GPU. It needs bitsandbytes.
 #   tercet rlhf --config 8b_4bit_grpo --data_path PROMPTS --reward_function FILE:NAME --output_dir OUT
-# Not run on a GPU. Its flags have passed a dry run on this model's shape.
+# Not run on a GPU. docs/null-gpu.md has its memory on a mock one.
 actor_model_name_or_path: meta-llama/Llama-3.1-8B-Instruct
 data_path: openai/gsm8k:main:train
 reward_function: gsm8k_reward.py:exact_match

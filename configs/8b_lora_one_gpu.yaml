@@ -1,7 +1,6 @@
 # A 7-8B model with LoRA on one 80 GB GPU. The reference is the actor without its adapters.
 #   tercet run 8b_lora_one_gpu --data_path PAIRS --output_dir OUT
-# Estimated peak on a GPU, in GiB, for steps 1, 2 and 3 on HH dialogues: 18, 16, 58.
-# Not run on a GPU. Its flags have passed a dry run on this model's shape.
+# Not run on a GPU. docs/null-gpu.md has its memory on a mock one.
 model_name_or_path: meta-llama/Llama-3.1-8B
 data_path: trl-lib/hh-rlhf-helpful-base
 data_split: 2,4,4

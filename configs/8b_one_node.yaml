@@ -1,7 +1,6 @@
 # A 7-8B model, fully trained, on one node with eight 80 GB GPUs.
 #   tercet run 8b_one_node --data_path PAIRS --output_dir OUT
-# Estimated peak on a GPU, in GiB, for steps 1, 2 and 3 on HH dialogues: 34, 32, 68.
-# Not run on a GPU. Its flags have passed a dry run on this model's shape.
+# Not run on a GPU. docs/null-gpu.md has its memory on a mock one.
 model_name_or_path: meta-llama/Llama-3.1-8B
 data_path: trl-lib/hh-rlhf-helpful-base
 data_split: 2,4,4
