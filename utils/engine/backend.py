@@ -104,10 +104,11 @@ def _coordinator(engine: Any) -> Any:
 
 def _end_prefetches_with_their_pass(engine: Any) -> None:
     """ZeRO-3 prefetches for a backward pass even if none follows. Nothing else could gather those weights then."""
+    coordinator = _coordinator(engine)
 
     def after_pass(*_: object) -> None:
         if not torch.is_grad_enabled():
-            _coordinator(engine)._clean_inflight_param_registry()
+            coordinator._clean_inflight_param_registry()
 
     engine.module.register_forward_hook(after_pass)
 
@@ -150,10 +151,21 @@ def _any_not_finite(weights: list[nn.Parameter]) -> bool:
 
 def recover(engine: Any) -> None:
     """After an exception in a forward pass under ZeRO-3: forget the modules that it was in, and free their weights."""
-    entered = _deepspeed().runtime.zero.parameter_offload.FWD_MODULE_STACK
-    inner = set(engine.module.modules())
-    entered[:] = [*(module for module in entered if module not in inner), engine.module]
+    _leave_modules(engine).append(engine.module)
     engine.empty_partition_cache()
+
+
+def destroy(engine: Any) -> None:
+    """Remove DeepSpeed's hooks and records, which would keep the weights alive through a later stage."""
+    _leave_modules(engine)  # recomputing a checkpointed layer stops early, inside one of its modules
+    engine.destroy()
+
+
+def _leave_modules(engine: Any) -> list[nn.Module]:
+    """Take the engine's modules off ZeRO-3's process-wide stack of running ones, and return that stack."""
+    entered, own = _deepspeed().runtime.zero.parameter_offload.FWD_MODULE_STACK, set(engine.module.modules())
+    entered[:] = [module for module in entered if module not in own]
+    return entered
 
 
 def validate(config: dict[str, Any]) -> None:

@@ -70,9 +70,8 @@ class Runner:
         self.flops += 2.0 * passes * sum(anatomy.body * len(it) + anatomy.head * int(it.mask.sum()) for it in samples)
 
     def close(self) -> None:
-        """Remove DeepSpeed's hooks, which would keep the weights alive through a later stage."""
         if self.model is not self.network:
-            self.model.destroy()
+            backend.destroy(self.model)
 
     def _batches(self, rows: Sequence[Row], most_rows: int, in_step: bool) -> Iterator[tuple[list[int], Batch]]:
         """`in_step`, every rank gets equally many, of which some may have no rows."""
