@@ -102,8 +102,12 @@ class Gpu:
     def peak_memory(self) -> int:
         return self._cuda.max_memory_allocated()
 
-    def start_afresh(self) -> None:
+    def release_unused(self) -> None:
+        """Give back what the allocator keeps for other streams, or in gaps that a large tensor could not use."""
         self._cuda.empty_cache()
+
+    def start_afresh(self) -> None:
+        self.release_unused()
         self._cuda.reset_peak_memory_stats()
 
     def graph_pool(self) -> object:

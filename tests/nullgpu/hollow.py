@@ -21,6 +21,7 @@ from tests.nullgpu.patching import replace
 from tests.nullgpu.roofline import tensors_in
 
 LARGE = 2**18  # elements
+SKIPPED = ("aten", "bitsandbytes")  # namespaces of operators
 DTYPE_NAMES = {
     **{torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"},
     **{torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64", torch.bool: "BOOL"},
@@ -47,7 +48,7 @@ class SkippingLargeCpuOperators(TorchDispatchMode):
 
 
 def _is_large_cpu_arithmetic(operator, args, kwargs):
-    if not args or getattr(args[0], "is_cuda", False) or operator.namespace != "aten" or operator.is_view:
+    if not args or getattr(args[0], "is_cuda", False) or operator.namespace not in SKIPPED or operator.is_view:
         return False
     if "empty" in operator.__name__ or torch.Tag.inplace_view in operator.tags or "_unsafe_view" in operator.__name__:
         return False
