@@ -57,6 +57,9 @@ class Cpu:
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
+    def release_unused(self) -> None:
+        pass
+
     def start_afresh(self) -> None:
         """Give back what is cached, and count the peak from here."""
 

@@ -23,7 +23,7 @@ from tercet.training.step3_rlhf_finetuning.rewards import Rewards, Scores
 from tercet.training.step3_rlhf_finetuning.rollouts import Rollouts
 from tercet.training.step3_rlhf_finetuning.trajectory import Rollout
 from tercet.training.step3_rlhf_finetuning.update import Updates
-from tercet.utils import distributed
+from tercet.utils import distributed, hardware
 from tercet.utils.batch import Floats, Ints, Row
 from tercet.utils.engine.balancing import token_budget
 from tercet.utils.engine.reference import reference_log_probs
@@ -112,6 +112,8 @@ class Reinforcement(Task):
     def _scored(self, indices: Ints, number: int, stream: int) -> tuple[Rollout, Scores]:
         with self.clock.phase("generate"):
             rollout = self.rollouts(self.plan.splits.train.subset(indices), self.flags.answers_per_prompt, stream)
+            if not self.rollouts.actor.sampler.keep_cache:
+                hardware.current().release_unused()  # ZeRO-3's streams could not use what the cache has left
         with self.clock.phase("score"):
             return rollout, self.rewards(rollout, self._progress(number))
 

@@ -104,8 +104,7 @@ class Sampler:
         addresses = [weight.data_ptr() for weight in policy.parameters()]  # a graph holds these
         if self._decoder is None or self._decoder.size != size or addresses != self._addresses:
             self._decoder = None  # free the old cache first
-            if isinstance(gpu := hardware.current(), hardware.Gpu):
-                gpu.release_unused()
+            hardware.current().release_unused()
             self._decoder, self._addresses = Decoder(policy, self.rule, size, distributed.device()), addresses
             self._capture(self._decoder)
         self._decoder.policy = policy

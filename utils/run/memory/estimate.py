@@ -119,13 +119,12 @@ def _without_rollouts(load: Load) -> dict[str, float]:
     weights = {name: _weights(model, load.ranks) for name, model in load.models.items()}
     visiting = [weights.pop(name) for name in load.visitors if name in weights]
     averaged = load.models["actor"].trained if load.generation and load.generation.averages_on_device else 0
-    parts = {
+    on_streams = sum(_on_own_streams(model, load) for model in load.models.values())
+    return {
         "weights": sum(weights.values()) + FP32 * averaged / load.ranks,
         "optimizer": sum(_optimizer(model, load.ranks) for model in trained),
-        PASSING: max(*(_training(model, load) for model in trained), sum(visiting)),
+        PASSING: max(*(_training(model, load) for model in trained), sum(visiting)) + on_streams,
     }
-    buffers = sum(_buffers(model, load) for model in trained if _has_own_streams(model, load))
-    return parts | {"communication": buffers} if buffers else parts
 
 
 def peak(load: Load) -> float:
@@ -179,7 +178,7 @@ def _training(model: Model, load: Load) -> float:
     starting = converting * bool(anatomy.head) + max(
         _activations(model, batch) + gradients * (not batch.first) for batch in load.micro_batches(anatomy)
     )
-    buffers = 0.0 if _has_own_streams(model, load) else _buffers(model, load)
+    buffers = 0.0 if _on_own_streams(model, load) else _buffers(model, load)
     return buffers + max(starting, gradients + converting)
 
 
@@ -192,9 +191,17 @@ def _buffers(model: Model, load: Load) -> float:
     return gathered + bucket
 
 
-def _has_own_streams(model: Model, load: Load) -> bool:
-    """The allocator keeps what a CUDA stream has freed for that stream, so other work cannot use those buffers."""
-    return model.options.zero_stage == 3 and load.ranks > 1 and load.on_gpu
+def _on_own_streams(model: Model, load: Load) -> float:
+    """Bytes that ZeRO-3 gathers and reduces on CUDA streams of this model's own.
+
+    The allocator keeps what a stream has freed for that stream, so no other model's pass can use it.
+    """
+    if not (model.options.zero_stage == 3 and load.ranks > 1 and load.on_gpu):
+        return 0.0
+    anatomy = model.anatomy
+    gathered = min(anatomy.total, LIVE_UNDER_ZERO_3 + anatomy.largest) * model.size
+    reduced = min(model.trained, max(3 * ZERO_BUCKET, anatomy.largest)) * FP32 if model.options.trained else 0
+    return gathered + reduced
 
 
 def _activations(model: Model, batch: MicroBatch) -> float:
