@@ -25,7 +25,7 @@ from tercet.training.step3_rlhf_finetuning.user_code import Code
 from tercet.utils import distributed
 from tercet.utils.options.launch import run_command
 
-MICRO_BATCH = 16  # answers. TRL is no faster on this task with 8 or 64.
+MICRO_BATCH = 16  # answers. TRL takes about as long on this task with 4 or 64.
 
 
 class Curve(transformers.TrainerCallback):
