@@ -120,6 +120,7 @@ class Gpu:
     def rehearse(self, step: Step) -> None:
         """Run a step on the stream that will capture it. One that makes the host wait raises a RuntimeError."""
         self._stream.wait_stream(self._cuda.current_stream())
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         self._cuda.set_sync_debug_mode("error")
         try:
             with self._cuda.stream(self._stream):

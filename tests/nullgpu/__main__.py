@@ -25,7 +25,7 @@ def parse(argv):
         "--ranks",
         type=positive(int),
         metavar="N",
-        help="run as the first of N ranks (default: what the command's --num_gpus or --hostfile says, or 1)",
+        help="run as the first of N ranks, in place of what the command's --num_gpus or --hostfile says",
     )
     parser.add_argument("--json", type=Path, metavar="F", help="also write the report to this file")
     parser.add_argument(
@@ -44,8 +44,10 @@ def parse(argv):
     options = parser.parse_args(argv)
     if not options.command:
         parser.error("give a command, such as: sft --model_name_or_path MODEL --data_path DATA --max_steps 2")
-    if options.json and not options.json.absolute().parent.is_dir():
-        parser.error(f"--json {options.json}: there is no folder {options.json.parent}")
+    if options.command[0] != "python" and (late := {f"--{name}" for name in vars(options)} & set(options.command)):
+        parser.error(f"{late.pop()} goes before the command, {options.command[0]}")
+    if options.json and (options.json.is_dir() or not options.json.absolute().parent.is_dir()):
+        parser.error(f"--json {options.json} must name a file in a folder that exists")
     return options
 
 

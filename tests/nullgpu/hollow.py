@@ -22,6 +22,7 @@ from tests.nullgpu.roofline import tensors_in
 
 LARGE = 2**18  # elements
 SKIPPED = ("aten", "bitsandbytes")  # namespaces of operators
+COST_NOTHING = ("empty", "_unsafe_view", "is_pinned")  # in their names
 DTYPE_NAMES = {
     **{torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"},
     **{torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64", torch.bool: "BOOL"},
@@ -39,6 +40,8 @@ class SkippingLargeCpuOperators(TorchDispatchMode):
         kwargs = kwargs or {}
         if not _is_large_cpu_arithmetic(operator, args, kwargs):
             return operator(*args, **kwargs)
+        if "pin_memory" in operator.__name__:
+            return torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, pin_memory=True)
         if operator._schema.is_mutable:
             return kwargs.get("out", args[0]) if operator._schema.returns else None
         args, kwargs = tree_map_only(torch.Tensor, lambda it: _like(it, "meta"), (args, kwargs))
@@ -50,7 +53,7 @@ class SkippingLargeCpuOperators(TorchDispatchMode):
 def _is_large_cpu_arithmetic(operator, args, kwargs):
     if not args or getattr(args[0], "is_cuda", False) or operator.namespace not in SKIPPED or operator.is_view:
         return False
-    if "empty" in operator.__name__ or torch.Tag.inplace_view in operator.tags or "_unsafe_view" in operator.__name__:
+    if torch.Tag.inplace_view in operator.tags or any(word in operator.__name__ for word in COST_NOTHING):
         return False
     tensors = tensors_in(args)
     if torch.device(kwargs.get("device") or "cpu").type != "cpu" or not all(it.is_cpu for it in tensors):

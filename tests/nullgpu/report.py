@@ -38,6 +38,8 @@ class Stage:
     phase_seconds: dict = field(default_factory=dict)
 
     def in_words(self):
+        if self.estimated_gib and not self.steps and self.peak_gib < 0.1:
+            return f"{self.name}:\n  No step ran, so nothing was measured. A finished folder needs --overwrite."
         estimated = "" if self.estimated_gib is None else f"; the dry run estimates {self.estimated_gib:.1f}"
         lines = [
             f"Memory: {self.peak_gib:.1f} GiB at the peak, {self.reserved_gib:.1f} reserved{estimated}",

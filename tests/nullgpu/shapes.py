@@ -3,7 +3,7 @@
 scripts/null_gpu.sh python -m tests.nullgpu.shapes NAME FOLDER [TOKENIZER] writes one.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import transformers
@@ -41,4 +41,9 @@ def write(name, folder, tokenizer=None, **changes):
 
 
 if __name__ == "__main__":
-    write(*sys.argv[1:3], *map(transformers.AutoTokenizer.from_pretrained, sys.argv[3:]))
+    parser = argparse.ArgumentParser(description="Write a folder with a well-known model's config, and no weights.")
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("folder")
+    parser.add_argument("tokenizer", nargs="?", help="a hub name or a folder (default: the tests' small tokenizer)")
+    given = parser.parse_args()
+    write(given.name, given.folder, given.tokenizer and transformers.AutoTokenizer.from_pretrained(given.tokenizer))

@@ -50,6 +50,14 @@ def test_what_other_code_holds_is_not_given_to_the_cache(two_steps, model, pairs
     assert "of which 12 are already in use" in report["output"] and report["peak_gib"] > 18
 
 
+def test_offloading_runs_and_a_finished_folder_is_not_reported_as_fitting(null_gpu, two_steps, model, pairs, tmp_path):
+    flags = {"model_name_or_path": model("Qwen3-0.6B", num_hidden_layers=2), "data_path": pairs(80)}
+    flags |= {"zero_stage": 3, "offload": True, "eval_fraction": 0, "ranks": 2}
+    assert two_steps("sft", **flags)["cost_seconds"]["copies to and from the host"] > 0.01
+    again = null_gpu("sft", max_steps=2, output_dir=tmp_path / "out", **flags)
+    assert again["steps"] == 0 and "No step ran" in again["output"]
+
+
 def test_trls_trainers_are_priced_beside_tercets(tmp_path):
     talk = "\n\nHuman: " + "word " * 60 + "\n\nAssistant: "
     rows = [{"chosen": talk + "word " * 9 * count, "rejected": talk + "no"} for count in range(9)]
@@ -64,6 +72,9 @@ def test_trls_trainers_are_priced_beside_tercets(tmp_path):
     assert all(0.5 < case["seconds"] / found["tercet"][name]["seconds"] < 4 for name, case in found["trl"].items())
 
 
-@pytest.mark.parametrize(("arguments", "message"), [([], "give a command"), (["--ranks", "0", "sft"], "above 0")])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "give a command"), (["--ranks", "0", "sft"], "above 0"), (["sft", "--card", "a100"], "goes before")],
+)
 def test_mistakes_are_refused(arguments, message):
     assert message in execute(NULL_GPU, *arguments, status=2)
