@@ -11,7 +11,7 @@ from pytest import approx
 from tercet.training.step3_rlhf_finetuning import time_limit
 from tercet.utils.errors import StoppedError, UserError
 from tercet.utils.options.stored import read_state
-from tests.support import metrics, read_rows, summary
+from tests.support import metrics, read_rows, summary, write_rows
 
 
 @pytest.fixture
@@ -71,9 +71,11 @@ def test_answers_that_get_only_none_are_left_out(optimise, algorithm, capsys):
     )
 
 
-def test_a_function_that_never_applies_gives_no_verdict(optimise):
-    folder = optimise("def reward(completions, **_):\n    return [None] * len(completions)", eval_fraction=0.15)
-    assert "no verdict" in summary(folder)["verdict"]["text"][0]
+def test_a_function_that_applies_to_no_held_out_row_gives_no_verdict(optimise, tmp_path):
+    code = "def reward(prompts, **_):\n    return [None if it == 'Held out?' else 1 for it in prompts]"
+    folder = optimise(code, eval_data_path=write_rows(tmp_path / "held_out.jsonl", [{"prompt": "Held out?"}]))
+    warning, finding = summary(folder)["verdict"]["text"][:2]
+    assert "gave None for every answer" in warning and "no verdict" in finding
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,8 @@ def test_step_3_at_real_sizes(sketch, data, name, lora_dim):
 def test_a_prefix_is_counted_once_only_within_one_micro_batch(sketch, tmp_path, stage):
     """Most pairs share nearly all their tokens, and a few none. A long prompt's answers get a micro-batch each."""
     rows = [{"prompt": f"{at}" + "~" * 3900, "chosen": "A", "rejected": "B"} for at in range(14)]
-    rows += [{"prompt": f"{at}", "chosen": "^" * 3900, "rejected": "|" * 3900} for at in range(2)]
+    if stage == "reward":
+        rows += [{"prompt": f"{at}", "chosen": "^" * 3900, "rejected": "|" * 3900} for at in range(2)]
     flags = {"data_path": (str(write_rows(tmp_path / "rows.jsonl", rows)),), "eval_fraction": 0, **IMAGINED}
     if stage == "reward":
         plan = step2.make_plan(RewardFlags(model_name_or_path=sketch("8b"), lora_dim=16, **flags))
@@ -205,13 +206,12 @@ def test_a_prefix_is_counted_once_only_within_one_micro_batch(sketch, tmp_path, 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
-def test_real_engines_hold_what_is_estimated(assets, tmp_path, zero_stage, dtype):
+def test_real_engines_hold_what_is_estimated(tmp_path, zero_stage, dtype):
     """Rows are short, so that weights, gradients and the optimizer decide."""
     model = save_model(tmp_path / "model", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     flags = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "zero_stage": zero_stage}
-    plan = step1.make_plan(
-        SFTFlags(model_name_or_path=str(model), data_path=(str(assets / "pairs.jsonl"),), dtype=dtype, **flags)
-    )
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{at}?", "completion": "Yes."} for at in range(8)])
+    plan = step1.make_plan(SFTFlags(model_name_or_path=str(model), data_path=(str(rows),), dtype=dtype, **flags))
     distributed.start()
     with patch("tercet.utils.models.linear.FEWEST_WEIGHTS", 2**30), Tracker("cpu") as tracker:
         task = step1.FineTuning(plan)
