@@ -23,6 +23,7 @@ from tercet.utils.storage.shards import Shards
 
 ROOT = Path(__file__).parents[1]
 BUNDLED_PAIRS = [json.loads(line) for line in (ROOT / "configs/quickstart_pairs.jsonl").read_text().splitlines()]
+DEEPSPEED = (sys.executable, "-m", "deepspeed.launcher.runner")  # its script cannot start from a path with a space
 EOS = "<|endoftext|>"
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -198,7 +199,7 @@ def on_ranks(folder, commands, ranks=2, gpus=False, program=ROOT / "tests/cluste
     With `gpus`, each has a GPU, or the stand-in if there are too few.
     """
     script = write_rows(Path(folder) / "commands.jsonl", commands)
-    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus", ranks, "--master_port", free_port()]
+    launcher = [*DEEPSPEED, "--num_gpus", ranks, "--master_port", free_port()]
     if gpus and torch.cuda.device_count() < ranks:
         launcher = ["env", "STANDIN=1", "DS_ACCELERATOR=cpu", *launcher]
     return execute(*launcher, program, script)

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 import time
 
 import pytest
@@ -86,7 +85,7 @@ def hosts(tmp_path):
     """With a pdsh that runs its command here, through a shell and in an empty environment as ssh would."""
     (tmp_path / "hosts").write_text("# nodes\nfirst slots=1\nsecond slots=2\n")
     (tmp_path / "pdsh").write_text(
-        f"#!{sys.executable}\nimport re, subprocess, sys\nprint(sys.argv)\n"
+        "#!/usr/bin/env python\nimport re, subprocess, sys\nprint(sys.argv)\n"
         "commands = [re.sub('%(.)', lambda it: {'n': n, '%': '%'}[it[1]], sys.argv[-1]) for n in '01']\n"
         "nodes = [subprocess.Popen(it, shell=True, env={}, cwd='/') for it in commands]\n"
         "sys.exit(max([node.wait() for node in nodes]))\n"

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tercet.utils.storage.shards import damage
-from tests.support import ROOT, environment, execute, free_port, metrics, spawn, stage_flags, summary, words
+from tests.support import DEEPSPEED, ROOT, environment, execute, free_port, metrics, spawn, stage_flags, summary, words
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +94,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(assets, tmp_path):
 
 
 def test_ranks_save_and_stop_when_their_launcher_is_terminated(assets, tmp_path):
-    with spawn("deepspeed", "--num_gpus", 2, "--master_port", free_port(), *endless(assets, tmp_path)) as launcher:
+    with spawn(*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port(), *endless(assets, tmp_path)) as launcher:
         wait_for_steps(tmp_path, launcher)
         children = psutil.Process(launcher.pid).children(recursive=True)
         try:

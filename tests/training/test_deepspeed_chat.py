@@ -17,7 +17,19 @@ from tercet.training.step2_reward_model_finetuning.flags import RewardFlags, Sco
 from tercet.training.step3_rlhf_finetuning.flags import RLHFFlags
 from tercet.utils.errors import UserError
 from tercet.utils.options.flags import ALWAYS_SO
-from tests.support import EOS, ROOT, execute, free_port, metrics, read_rows, real_data, save_model, summary, tercet
+from tests.support import (
+    DEEPSPEED,
+    EOS,
+    ROOT,
+    execute,
+    free_port,
+    metrics,
+    read_rows,
+    real_data,
+    save_model,
+    summary,
+    tercet,
+)
 
 # Every flag of every program, each with a value other than Tercet's default.
 ALL = """--data_path a b --data_split 2,4,4 --data_output_path c --num_train_epochs 2 --gradient_accumulation_steps 2
@@ -97,7 +109,7 @@ def test_its_command_lines_run_under_the_deepspeed_launcher(assets, tmp_path):
             --print_answers --enable_test_mode --test_stop_step 2""",
     }
     for step, line in commands.items():
-        launcher = ["deepspeed", "--num_gpus", 2, "--master_port", free_port()]
+        launcher = [*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port()]
         folders = ["--tensorboard_path", f"board/{step}", "--output_dir", step]
         output = execute(*launcher, ROOT / "training" / step / "main.py", *line.split(), *folders, cwd=tmp_path)
         assert summary(tmp_path / step)["fast_path"] and list((tmp_path / "board" / step).glob("events*"))
