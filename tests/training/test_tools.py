@@ -84,7 +84,8 @@ def test_only_sampled_ids_are_actions(run, caller, algorithm):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.slow
 def test_calls_follow_the_sign_of_the_reward(run, sign):
-    folder = run(max_steps=6, actor_learning_rate=5e-3, reward_weights=sign, eval_fraction=0.3, eval_interval=0)
+    rewards = {"reward_weights": sign, "accuracy_reward": "asks_for_b"}  # a penalty would not be the default
+    folder = run(max_steps=6, actor_learning_rate=5e-3, eval_fraction=0.3, eval_interval=0, **rewards)
     before, after = (summary(folder)[when]["avg_at_k"] for when in ("before", "after"))
     assert sign * (after - before) > 0.15
 
