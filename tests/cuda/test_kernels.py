@@ -24,6 +24,7 @@ def test_flash_attention_matches_the_plain_path_in_fp32(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAST)
+@pytest.mark.slow
 def test_graphs_decode_as_eager_steps_do_also_after_weights_change_or_move(family, tmp_path):
     checks.graphs_follow_weights_that_change_or_move(save_model(tmp_path, family))
 

@@ -55,6 +55,7 @@ def test_an_unfinished_step_1_ends_as_it_would_have(commands, run):
 
 
 @pytest.mark.parametrize("run", ["ppo-unfinished", "grpo-unfinished", "run-unfinished", "default-unfinished"])
+@pytest.mark.slow
 def test_an_unfinished_step_3_carries_on_from_its_policy(commands, run, capsys):
     tercet(*commands[run], output_dir=run)
     assert "Resuming from" in capsys.readouterr().err

@@ -132,6 +132,7 @@ def test_a_dry_run_loads_no_weights_and_writes_nothing(recipe, assets, tmp_path,
 
 
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
+@pytest.mark.slow
 def test_a_finished_stage_frees_its_models(train, zero_stage):
     def networks():
         gc.collect()

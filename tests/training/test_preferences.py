@@ -35,6 +35,7 @@ def test_accuracy_rises_and_falls_with_flipped_labels(stage, train, assets, tmp_
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.slow
 def test_transformers_gives_the_same_score_alone_or_padded(family, train, assets, tmp_path, capsys):
     """The end token is EOS here, and the tokenizer has no pad token."""
     flags = {

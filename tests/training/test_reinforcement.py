@@ -90,6 +90,7 @@ def test_answers_that_never_stop_are_penalised(optimise):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+@pytest.mark.slow
 def test_a_rewards_level_and_scale_change_no_update(optimise, algorithm):
     plain, shifted = (optimise(name, name, algorithm=algorithm, eval_fraction=0) for name in ("letter", "shifted"))
     assert metrics(shifted, "grad_norm") == approx(metrics(plain, "grad_norm"), rel=1e-4)

@@ -145,6 +145,7 @@ TIED = "def reward(completions, **_):\n    return [0] * len(completions)"
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+@pytest.mark.slow
 def test_a_penalty_acts_in_proportion_to_its_size(optimise, algorithm):
     flags = {"algorithm": algorithm, "num_generations": 4, "max_steps": 1, "critic_warmup_steps": 0}
     small, large = (

@@ -159,6 +159,7 @@ def seq2seq_model(folder, family):
 @pytest.mark.parametrize(
     ("family", "objective"), [("bart", "denoise"), ("mbart", "denoise"), ("bart", None), ("t5", None), ("mbart", None)]
 )
+@pytest.mark.slow
 def test_encoder_decoder_models(family, objective, tmp_path, capsys):
     start, language = seq2seq_model(tmp_path / "start", family), "de_DE" if family == "mbart" else None
     rows = [{"text": line} if objective else {"prompt": line, "completion": "Yes."} for line in SENTENCES[:12]]

@@ -57,6 +57,7 @@ def test_tied_groups_get_no_training_pass(train, tmp_path, monkeypatch, tied):
 
 
 @pytest.mark.parametrize(("stage", "flags"), [("sft", {}), ("sft", {"lora_dim": 4}), ("rlhf", {})], ids=str)
+@pytest.mark.slow
 def test_each_chunk_of_the_head_is_computed_once(train, monkeypatch, stage, flags):
     flags = flags | {"eval_fraction": 0, "max_steps": 2} | ({"kl_coef": 0} if stage == "rlhf" else {})
     with calls(head, "log_probs") as whole:

@@ -93,6 +93,7 @@ def test_gradient_checkpointing_runs_each_layer_twice_and_changes_nothing(train,
 
 @pytest.mark.parametrize("zero_stage", [0, 3])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt"])
+@pytest.mark.slow
 def test_lora_learns_the_end_token_and_exports_both_ways(train, tmp_path, family, zero_stage):
     start = save_model(tmp_path / "start", family)
     talks = [{"text": f"Human: a\n\nAssistant: b\n\nHuman: {index}\n\nAssistant: c"} for index in range(30)]
@@ -124,6 +125,7 @@ def test_lora_learns_the_end_token_and_exports_both_ways(train, tmp_path, family
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("zero_stage", [0, 3])
+@pytest.mark.slow
 def test_under_lora_the_reference_never_moves(train, monkeypatch, tmp_path, zero_stage, family):
     step, seen = Reinforcement.step, []
 

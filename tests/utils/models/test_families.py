@@ -87,6 +87,7 @@ def test_tercets_own_head_loads_as_the_docs_say(train, tmp_path, capsys, lora_di
 
 
 @pytest.mark.parametrize("kind", ["sinks and experts", "chunks", "unequal heads"])
+@pytest.mark.slow
 def test_lora_adapts_the_experts_and_exports_what_it_measured(train, tmp_path, kind):
     from peft import PeftModel
 

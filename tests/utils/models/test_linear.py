@@ -42,6 +42,7 @@ def test_outputs_and_gradients_are_those_of_the_stock_layer(make, rows):
     ids=str,
 )
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_training_is_the_same_with_and_without(train, tmp_path, monkeypatch, eager_release, family, flags):
     flags = flags | {"model_name_or_path": save_model(tmp_path / "model", family), "deepspeed_config": eager_release}
     stock = train("sft", "stock", **flags)

@@ -45,6 +45,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_older_one(train, interrupted, tmp_path, capsys, kind):
     interrupted("sft", 2, save_steps=1)
     DAMAGE[kind](newest := tmp_path / "out/checkpoints/step-2")
@@ -96,6 +97,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(train, tmp_path, monk
     ],
     ids=["in a step", "in an evaluation", "in the last evaluation", "in the export"],
 )
+@pytest.mark.slow
 def test_a_failure_saves_first_and_changes_nothing(train, tmp_path, monkeypatch, owner, method, call, saved):
     flags, calls, works = {"eval_interval": 1, "kl_target": 1, "kl_horizon": 8}, [], getattr(owner, method)
 
@@ -133,6 +135,7 @@ def test_a_failure_inside_the_optimizer_saves_nothing(train, tmp_path, monkeypat
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_last_checkpoint_exports_the_runs_own_model(train, tmp_path, stage, flags, model):
     folder, chosen = train(stage, **flags), {"weights": "ema"} if model == "actor_ema" else {}
     exported = tercet("export", folder / "checkpoints/step-3", output_dir=tmp_path / "new/model", **chosen)
