@@ -131,9 +131,8 @@ def _summary(flags: EvaluateFlags, measured: list[Measured], doubts: list[str]) 
         if len(models) > 1:
             found = verdict.compare(starting, outcomes)
             models[-1]["verdict"] = found | {"text": verdict.in_words(found, before, after, (paths[0], path))}
-            text += verdict.in_words(
-                found, before, after, (paths[0], path), concerns=doubts if len(models) == 2 else ()
-            )
+            concerns = () if text else doubts  # once, in the first comparison
+            text += verdict.in_words(found, before, after, (paths[0], path), concerns)
     if len(models) == 1:
         text += doubts
         text.append(f"{paths[0]} has a mean reward of {before['reward']:.3g} on {len(starting)} prompts.")

@@ -90,9 +90,11 @@ class Scorers:
 
     def settle(self, splits: Splits, flags: DataFlags) -> None:
         """Give every function the form in which it gets this run's rows. Call this before any function runs."""
-        form, rows = RowForm.of(splits, flags), splits.train or splits.held_out
-        references = [reference(it, flags) for it in rows.records(range(min(len(rows), REFERENCES_HASHED)))]
-        self._references = hashlib.sha256(repr(references).encode()).hexdigest()[:16] if self._code else None
+        if self._code:
+            rows = splits.train or splits.held_out
+            references = [reference(it, flags) for it in rows.records(range(min(len(rows), REFERENCES_HASHED)))]
+            self._references = hashlib.sha256(repr(references).encode()).hexdigest()[:16]
+        form = RowForm.of(splits, flags)
         for name, scorer in self.by_name.items():
             if isinstance(scorer, RewardFunction):
                 self.by_name[name] = replace(scorer, form=form)
